@@ -1,0 +1,189 @@
+"""NornConfig: the donor's fields, the sizes of the fixed cache, and the memory layer."""
+
+from typing import Any
+
+import transformers
+from packaging.version import Version
+from transformers import PreTrainedConfig
+
+if Version(transformers.__version__).release < (5, 27):
+    raise ImportError(
+        f"Norn needs transformers 5.27 or newer, and this is {transformers.__version__}: pip install -U transformers"
+    )
+
+FORMAT_VERSION = 1
+MEMORY_TYPES = ("hrr",)
+ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+
+_V20 = {
+    "vocab_size": 151936,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "qk_norm": True,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1e6,
+    "num_sinks": 0,
+    "num_slots": 0,
+    "memory_heads": 16,
+    "memory_head_dim": 256,
+    "memory_long_retention": False,
+    "memory_key_conv": False,
+    "memory_unit_keys": False,
+    "memory_copies": 1,
+}
+PRESETS = {
+    "v20-5b": {**_V20, "hidden_size": 2560, "num_hidden_layers": 36, "intermediate_size": 9728},
+    "v20-9b": {**_V20, "hidden_size": 4096, "num_hidden_layers": 32, "intermediate_size": 14336},
+}
+
+_SMALLEST = {
+    "vocab_size": 1,
+    "hidden_size": 1,
+    "intermediate_size": 1,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 2,
+    "sliding_window": 1,
+    "num_sinks": 0,
+    "num_slots": 0,
+    "slot_span": 0,
+    "slot_horizon": 1,
+    "scorer_size": 1,
+    "memory_heads": 1,
+    "memory_head_dim": 2,
+    "memory_copies": 1,
+}
+
+
+class NornConfig(PreTrainedConfig):
+    """Every field is described in docs/configuration.md."""
+
+    model_type = "norn"
+    keys_to_ignore_at_inference = ["cache", "past_key_values"]
+
+    # The donor
+    vocab_size: int = 49152
+    hidden_size: int = 576
+    intermediate_size: int = 1536
+    num_hidden_layers: int = 30
+    num_attention_heads: int = 9
+    num_key_value_heads: Any = None  # default: num_attention_heads
+    head_dim: Any = None  # default: hidden_size // num_attention_heads
+    hidden_act: str = "silu"
+    max_position_embeddings: int = 8192  # the donor's trained length; Norn's input is not limited by it
+    rope_parameters: Any = None
+    rms_norm_eps: float = 1e-6
+    attention_bias: bool = False
+    attention_output_bias: Any = None  # default: attention_bias
+    attention_dropout: float = 0.0
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    tie_word_embeddings: bool = False
+    initializer_range: float = 0.02
+    use_cache: bool = True
+    pad_token_id: int | None = None
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+
+    # Window, sinks and slots
+    sliding_window: int = 512
+    num_sinks: int = 4
+    num_slots: int = 512
+    slot_span: int = 0
+    slot_horizon: int = 131072
+    scorer_size: int = 64
+    system_start_ids: list[int] | None = None
+    system_end_id: int | None = None
+    full_prefill: bool = False
+
+    # Memory
+    memory_layers: Any = None  # default: the odd layers
+    memory_type: str = "hrr"
+    memory_heads: int = 2
+    memory_head_dim: int = 64
+    memory_long_retention: bool = True
+    memory_key_conv: bool = True
+    memory_unit_keys: bool = True
+    memory_copies: int = 8
+    memory_prior: bool = False
+    memory_fade_in: bool = False
+
+    mlp_type: str = "swiglu"
+    early_exit: bool = False
+
+    donor: str | None = None
+    weights_id: str | None = None
+    format_version: int = FORMAT_VERSION
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        self._check_sizes("hidden_size", "num_attention_heads", "num_hidden_layers")
+        if self.num_key_value_heads is None:
+            self.num_key_value_heads = self.num_attention_heads
+        if self.head_dim is None:
+            self.head_dim = self.hidden_size // self.num_attention_heads
+        if self.attention_output_bias is None:
+            self.attention_output_bias = self.attention_bias
+        if self.memory_layers is None:
+            self.memory_layers = range(1, self.num_hidden_layers, 2)
+        self.memory_layers = list(self.memory_layers)
+        super().__post_init__(**kwargs)
+        self.check()
+
+    @classmethod
+    def from_preset(cls, name: str, **overrides: Any) -> "NornConfig":
+        if name not in PRESETS:
+            raise ValueError(f"unknown preset {name!r}; the presets are {', '.join(PRESETS)}")
+        return cls(**{**PRESETS[name], **overrides})
+
+    @property
+    def bank_size(self) -> int:
+        """Tokens kept from beyond the window."""
+        return self.num_sinks + self.num_slots
+
+    def check(self) -> None:
+        """Refuses what cannot work. The model calls it again, since `from_pretrained` sets fields afterwards."""
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError(
+                f"this model has format version {self.format_version}, and this Norn reads up to {FORMAT_VERSION}"
+            )
+        self._check_sizes(*_SMALLEST)
+        self._check_choice("memory_type", self.memory_type, MEMORY_TYPES)
+        self._check_choice("mlp_type", self.mlp_type, ("swiglu",))
+        self._check_choice("early_exit", self.early_exit, (False,))
+        self._check_choice("rope_type", self.rope_parameters["rope_type"], ROPE_TYPES)
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError(
+                f"num_attention_heads ({self.num_attention_heads}) must be a multiple of "
+                f"num_key_value_heads ({self.num_key_value_heads})"
+            )
+        if self.head_dim % 2:
+            raise ValueError(f"head_dim must be even for RoPE, not {self.head_dim}")
+        if self.sliding_window + self.slot_span > self.max_position_embeddings:
+            raise ValueError(
+                f"sliding_window ({self.sliding_window}) plus slot_span ({self.slot_span}) is past the trained length, "
+                f"max_position_embeddings ({self.max_position_embeddings})"
+            )
+        layers = self.memory_layers
+        if len(set(layers)) != len(layers) or not set(layers) <= set(range(self.num_hidden_layers)):
+            raise ValueError(f"memory_layers must be distinct layers below {self.num_hidden_layers}, not {layers}")
+        if self.memory_copies > (bins := self.memory_head_dim // 2 + 1):
+            raise ValueError(
+                f"memory_copies ({self.memory_copies}) must not exceed the {bins} frequency bins of "
+                f"memory_head_dim {self.memory_head_dim}: further copies would repeat the first"
+            )
+
+    def _check_sizes(self, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < _SMALLEST[name]:
+                raise ValueError(f"{name} must be a whole number of at least {_SMALLEST[name]}, not {value!r}")
+
+    @staticmethod
+    def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+        if value not in choices:
+            raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+
+
+NornConfig.register_for_auto_class()

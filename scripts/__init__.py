@@ -1,0 +1,1 @@
+"""The `norn` command: one module or package a subcommand."""
