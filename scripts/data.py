@@ -1,0 +1,103 @@
+"""Reads users' data: text files, JSON lines, tables, folders of those, and `datasets` names."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .files import read_text
+
+TEXT_SUFFIXES = (".txt", ".md", ".rst", ".raw")
+LINE_SUFFIXES = (".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".json", ".csv", ".parquet")
+SUFFIXES = TEXT_SUFFIXES + LINE_SUFFIXES + TABLE_SUFFIXES
+DATASET_NAME = re.compile(r"(?P<path>\w[\w.-]*(/[\w.-]+)?)(:(?P<config>[\w.-]*)(:(?P<split>\w+))?)?")
+
+
+class Record(NamedTuple):
+    where: str  # for messages: "chat.jsonl, line 3"
+    fields: dict[str, Any]
+
+    def text(self, name: str = "text") -> str:
+        if name not in self.fields:
+            raise ValueError(f'{self.where} has no field "{name}"; its fields are {list(self.fields)}')
+        value = self.fields[name]
+        if not isinstance(value, str):
+            raise ValueError(f'{self.where}: "{name}" must be a string, not {type(value).__name__}')
+        if not value.strip():
+            raise ValueError(f'{self.where}: "{name}" is empty')
+        return value
+
+
+def read_records(source: str, split: str = "train") -> Iterator[Record]:
+    """The records of a file, a folder or NAME[:CONFIG[:SPLIT]], one at a time. A text file is one record, `text`."""
+    empty = True
+    for record in _records(source, split):
+        empty = False
+        yield record
+    if empty:
+        raise ValueError(f"{source} holds no data")
+
+
+def read_documents(sources: Iterable[str], split: str = "train") -> Iterator[str]:
+    for source in sources:
+        for record in read_records(source, split):
+            yield record.text()
+
+
+def _records(source: str, split: str) -> Iterator[Record]:
+    path = Path(source)
+    if path.is_dir():
+        for file in sorted(path.rglob("*")):
+            hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
+            if file.suffix.lower() in SUFFIXES and file.is_file() and not hidden:
+                yield from _file_records(file)
+    elif path.exists():
+        yield from _file_records(path)
+    else:
+        name = DATASET_NAME.fullmatch(source)
+        if not name or path.suffix.lower() in SUFFIXES or (len(path.parts) > 1 and path.parent.is_dir()):
+            raise FileNotFoundError(f"there is no file or folder {source}")
+        rows = _rows(source, name["path"], name=name["config"] or None, split=name["split"] or split)
+        # Published sets such as WikiText keep blank lines as rows, and their users cannot edit them.
+        yield from (row for row in rows if str(row.fields.get("text", "none")).strip())
+
+
+def _file_records(path: Path) -> Iterator[Record]:
+    suffix = path.suffix.lower()
+    if suffix in LINE_SUFFIXES:
+        yield from _json_lines(path)
+    elif suffix in TABLE_SUFFIXES:
+        yield from _rows(str(path), suffix[1:], data_files=str(path), split="train")
+    elif (text := read_text(path)).strip():
+        yield Record(str(path), {"text": text})
+    else:
+        raise ValueError(f"{path} is empty")
+
+
+def _json_lines(path: Path) -> Iterator[Record]:
+    with path.open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            if not line.strip():
+                continue
+            where = f"{path}, line {number}"
+            try:
+                fields = json.loads(line.decode("utf-8-sig"))
+            except UnicodeDecodeError:
+                raise ValueError(f"{where} is not UTF-8 text; save the file as UTF-8") from None
+            except json.JSONDecodeError as error:
+                raise ValueError(f"{where} is not JSON: {error.msg}") from None
+            if not isinstance(fields, dict):
+                raise ValueError(f"{where} must be a JSON object, not {type(fields).__name__}")
+            yield Record(where, fields)
+
+
+def _rows(source: str, path: str, **arguments: Any) -> Iterator[Record]:
+    from datasets import load_dataset
+
+    try:
+        for number, row in enumerate(load_dataset(path, streaming=True, **arguments), 1):
+            yield Record(f"{source}, row {number}", row)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{source} cannot be read as a data set: {error}") from None
