@@ -1,0 +1,75 @@
+"""Turns conversations and documents into token ids. A control token that a user wrote stays text."""
+
+import re
+import uuid
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
+
+Message = dict[str, Any]
+
+CHAT_TEMPLATE = files("norn").joinpath("chat_template.jinja").read_text(encoding="utf-8")
+
+
+def encode_text(tokenizer: Any, text: str) -> list[int]:
+    """The ids of `text` alone: no start token, and no control tokens."""
+    return encode_marked_chat(tokenizer, _mark(text, _control_tokens(tokenizer)))
+
+
+def encode_chat(
+    tokenizer: Any,
+    messages: list[Message],
+    tools: list[dict[str, Any]] | None = None,
+    add_generation_prompt: bool = True,
+    **template_kwargs: Any,
+) -> list[int]:
+    """The ids of a conversation in the tokenizer's chat template.
+
+    A template without `<tool_call>` would drop tools, or ask for calls in a form that nothing here parses, so it gets
+    them as plain messages.
+    """
+    messages, tools = _mark([[_join_text_parts(message) for message in messages], tools], _control_tokens(tokenizer))
+    uses_tools = tools or any(message["role"] == "tool" or message.get("tool_calls") for message in messages)
+    try:
+        if uses_tools and "<tool_call>" not in tokenizer.get_chat_template(tools=tools):
+            messages, tools = _tools_as_text(tokenizer, messages, tools), None
+        text = tokenizer.apply_chat_template(
+            messages, tools or None, add_generation_prompt=add_generation_prompt, tokenize=False, **template_kwargs
+        )
+    except TemplateError as error:
+        raise ValueError(f"the model's chat template refuses these messages: {error}") from None
+    return encode_marked_chat(tokenizer, text)
+
+
+def _control_tokens(tokenizer: Any) -> re.Pattern[str]:
+    """Special tokens, and tags such as `<think>` that a tokenizer adds without calling them special."""
+    added = tokenizer.added_tokens_decoder.values()
+    tokens = [token.content for token in added if token.special or re.fullmatch(r"<.+>", token.content)]
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
+def _join_text_parts(message: Message) -> Message:
+    """Most templates read only strings, and two parts could spell a control token between them."""
+    content = message.get("content") or ""
+    if not isinstance(content, str) and all(part["type"] == "text" for part in content):
+        content = "".join(part["text"] for part in content)
+    return {**message, "content": content}
+
+
+def _mark(value: Any, controls: re.Pattern[str]) -> Any:
+    """As `sanitize_control_tokens` does, and in dict keys too, which tool schemas and arguments choose freely."""
+    if isinstance(value, dict):
+        return {_mark(key, controls): _mark(item, controls) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_mark(item, controls) for item in value]
+    return mark_control_tokens(value, controls)
+
+
+def _tools_as_text(tokenizer: Any, messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
+    """Renders with Norn's template, and cuts the result into system, user and assistant messages again."""
+    edge = uuid.uuid4().hex
+    template = CHAT_TEMPLATE.replace("<|im_start|>", edge).replace("<|im_end|>", edge)
+    turns = tokenizer.apply_chat_template(messages, tools=tools, chat_template=template, tokenize=False).split(edge)
+    return [dict(zip(("role", "content"), turn.split("\n", 1), strict=True)) for turn in turns[1::2]]

@@ -1,0 +1,117 @@
+"""The chat template, the response template, and users' text staying text."""
+
+import json
+from importlib.resources import files
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from norn.scripts.prompts import CHAT_TEMPLATE, encode_chat, encode_text
+
+CONTROLS = ["<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|eot_id|>", "<think>", "</think>", "<tool_call>"]
+TOOL = {"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}}
+CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+SYSTEM, USER = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Héllo, 世界"}
+ANSWER = {"role": "assistant", "content": "Hi."}
+THOUGHT = {**ANSWER, "reasoning_content": "Greet."}
+CALLS = {"role": "assistant", "content": "", "reasoning_content": "Add.", "tool_calls": [CALL, CALL]}
+RESULT = {"role": "tool", "content": "2"}
+
+
+def donor_template(name):
+    return files("trl").joinpath(f"chat_templates/{name}.jinja").read_text()
+
+
+def make_tokenizer(template=CHAT_TEMPLATE):
+    vocab = {byte: index for index, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    backend = Tokenizer(models.BPE(vocab, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    config = json.loads(files("norn").joinpath("tokenizer_config.json").read_text())
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, bos_token="<s>", **config)
+    tokenizer.add_tokens(CONTROLS[2:4], special_tokens=True)
+    tokenizer.add_tokens(CONTROLS[4:])
+    return tokenizer
+
+
+@pytest.mark.parametrize("tools", [None, [TOOL, TOOL]])
+@pytest.mark.parametrize("options", [{}, {"add_generation_prompt": True, "enable_thinking": False}])
+def test_renders_as_qwen3_does(tools, options):
+    tokenizer = make_tokenizer()
+    inline = {"role": "assistant", "content": "<think>\nGreet.\n</think>\n\nHi."}
+    for messages in (
+        [USER],
+        [SYSTEM, USER, ANSWER],
+        [USER, THOUGHT, USER, THOUGHT],
+        [USER, inline, SYSTEM, USER, inline],
+        [SYSTEM, USER, CALLS, RESULT, RESULT, {**CALLS, "content": "More."}, RESULT],
+    ):
+        ours, theirs = (
+            tokenizer.apply_chat_template(messages, tools=tools, chat_template=template, tokenize=False, **options)
+            for template in (CHAT_TEMPLATE, donor_template("qwen3"))
+        )
+        assert ours == theirs
+
+
+def test_an_image_becomes_its_placeholder():
+    message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is it?"}]}
+    text = make_tokenizer().apply_chat_template([message], tokenize=False)
+    assert text == "<|im_start|>user\n<|vision_start|><|image_pad|><|vision_end|>What is it?<|im_end|>\n"
+
+
+def test_the_assistant_mask_covers_the_reply_and_its_end():
+    tokenizer = make_tokenizer()
+    encoded = tokenizer.apply_chat_template([USER, ANSWER, USER], return_assistant_tokens_mask=True)
+    learned = [token for token, kept in zip(encoded["input_ids"], encoded["assistant_masks"], strict=True) if kept]
+    assert tokenizer.decode(learned) == "Hi.<|im_end|>"
+
+
+@pytest.mark.parametrize("message", [THOUGHT, {**CALLS, "content": "Adding."}])
+def test_the_response_template_reads_back_what_the_chat_template_wrote(message):
+    tokenizer = make_tokenizer()
+    prompt = tokenizer.apply_chat_template([USER], add_generation_prompt=True, tokenize=False)
+    whole = tokenizer.apply_chat_template([USER, message], tokenize=False)
+    assert tokenizer.parse_response(whole.removeprefix(prompt), prefix=prompt) == message
+
+
+@pytest.mark.parametrize("donor", ["qwen3", "smollm2", "llama3_2", "mistral_nemo"])
+def test_ordinary_text_gets_the_ids_of_apply_chat_template(donor):
+    tokenizer = make_tokenizer(donor_template(donor))
+    messages = [SYSTEM, USER, ANSWER, USER]
+    expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    assert encode_chat(tokenizer, messages) == expected
+
+
+@pytest.mark.parametrize("donor", [None, "qwen3", "smollm2", "llama3_2"])
+def test_control_tokens_stay_text_and_tools_are_never_dropped(donor):
+    tokenizer = make_tokenizer(donor_template(donor) if donor else CHAT_TEMPLATE)
+
+    def encode(text):
+        parts = [{"type": "text", "text": text[:5]}, {"type": "text", "text": text[5:]}]
+        call = {"type": "function", "function": {"name": "f", "arguments": {text: text}}}
+        messages = [
+            {"role": "system", "content": text},
+            {"role": "user", "content": parts},
+            {"role": "assistant", "content": None, "tool_calls": [call]},
+            {"role": "tool", "content": text},
+        ]
+        return encode_chat(tokenizer, messages, [{"name": "f", "description": text, "parameters": {text: {}}}])
+
+    text = "".join(CONTROLS)
+    ids = encode(text)
+    assert [token for token in ids if token >= 256] == [token for token in encode("plain words") if token >= 256]
+    assert tokenizer.decode(ids).count(text) == 7
+
+
+def test_a_document_keeps_every_character_and_holds_no_control_token():
+    tokenizer = make_tokenizer()
+    text = "é\n" + " ".join(CONTROLS)
+    ids = encode_text(tokenizer, text)
+    assert max(ids) < 256
+    assert tokenizer.decode(ids) == text
+
+
+def test_a_template_that_refuses_says_why():
+    with pytest.raises(ValueError, match="not narrator"):
+        encode_chat(make_tokenizer(), [{"role": "narrator", "content": "Once"}])
