@@ -8,8 +8,8 @@ For copy r and bin f, with g = (f + r) % F:
     M_t[r, f] = retention_t * M_{t-1}[r, f] + scale_t * K_t[g] * V_t[f]
 """
 
+import math
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -37,24 +37,34 @@ def unpack(packed: Tensor) -> Tensor:
     return torch.complex(packed[..., :bins], F.pad(packed[..., bins:], (1, 1 - width % 2)))
 
 
-@cache
 def _build_tables(width: int, copies: int, device: torch.device) -> Tables:
-    with torch.inference_mode(False):  # autograd may use them later
-        basis = torch.eye(width, dtype=torch.float64, device="cpu")
-        forward = pack(torch.fft.rfft(basis), width)
-        inverse = torch.fft.irfft(unpack(basis), width)
-        places = unpack(torch.arange(1.0, width + 1, dtype=torch.float64, device="cpu"))  # 0 where nothing is stored
-        places = torch.cat([places, places[: copies - 1]])
-        places = torch.cat([places.real, places.imag, -places.imag, places.real]).long()
-        index = (places.abs() - 1).clamp(min=0)
-        return Tables(
-            forward.float().to(device), inverse.float().to(device), index.to(device), places.sign().float().to(device)
-        )
+    bins = width // 2 + 1
+    place = torch.arange(width, device="cpu")
+    frequency = torch.where(place < bins, place, place - bins + 1)
+    angle = (place.unsqueeze(1) * frequency).double() * (2 * math.pi / width)
+    forward = torch.where(place < bins, angle.cos(), -angle.sin())
+    inverse = forward.T * torch.where(2 * frequency % width == 0, 1.0, 2.0).unsqueeze(1) / width
+
+    real = torch.arange(bins + copies - 1, device="cpu") % bins
+    has_imag = 2 * real % width != 0  # all but the DC and Nyquist bins
+    imag, one = (real + bins - 1) * has_imag, torch.ones_like(real)
+    index, sign = torch.cat([real, imag, imag, real]), torch.cat([one, one * has_imag, -one * has_imag, one])
+    forward, inverse, sign = (table.float().contiguous().to(device) for table in (forward, inverse, sign))
+    return Tables(forward, inverse, index.to(device), sign)
 
 
-@torch.compiler.assume_constant_result
-def _table(name: str, width: int, copies: int, device: torch.device) -> Tensor:
-    return getattr(_build_tables(width, copies, device), name)
+_TABLES: dict[tuple[int, int, torch.device], Tables] = {}
+
+
+def _tables(width: int, copies: int, device: torch.device) -> Tables:
+    """Not functools.cache, which torch.compile sees through: it would rebuild the tables at every step."""
+    key = (width, copies, device)
+    if key not in _TABLES:
+        if torch.compiler.is_compiling():
+            return _build_tables(*key)
+        with torch.inference_mode(False):  # autograd may use them later
+            _TABLES[key] = _build_tables(*key)
+    return _TABLES[key]
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager:
@@ -63,11 +73,11 @@ def without_autocast(device: torch.device) -> AbstractContextManager:
 
 
 def to_spectrum(x: Tensor) -> Tensor:
-    return x @ _table("forward", x.shape[-1], 1, x.device).to(x.dtype)
+    return x @ _tables(x.shape[-1], 1, x.device).forward.to(x.dtype)
 
 
 def from_spectrum(packed: Tensor) -> Tensor:
-    return packed @ _table("inverse", packed.shape[-1], 1, packed.device).to(packed.dtype)
+    return packed @ _tables(packed.shape[-1], 1, packed.device).inverse.to(packed.dtype)
 
 
 def scan(
@@ -88,7 +98,7 @@ def step(
     """One token in real arithmetic, which compiles, and in few ops, which is what eager decoding pays for."""
     batch, _, heads, width = q.shape
     copies, bins = state.shape[-2:]
-    index, sign = _table("index", width, copies, q.device), _table("sign", width, copies, q.device)
+    _, _, index, sign = _tables(width, copies, q.device)
     z = (torch.cat([q, k, v]).view(-1, width).index_select(1, index) * sign).view(3, batch, heads, 2, 2, -1)
     value = z[2, :, :, 0, :, None, None, :bins]
     if unit_keys:
