@@ -1,0 +1,250 @@
+"""Window, sinks and slots in one softmax.
+
+Sinks and slots share one bank: a sink is a token whose priority nothing can beat.
+Shapes as in positions_norn.py, with H key/value heads that each serve G query heads.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import initialization as init
+
+from .configuration_norn import NornConfig
+from .positions_norn import BLOCK, EMPTY, Block, Layout, Step, as_bias
+
+MAX_SCORE_IN_TOKENS = 2**29  # keeps every priority between EMPTY and PINNED
+
+
+class Entries(NamedTuple):
+    """Tokens as attention keeps them. A layer's state is W + S of them: the ring, then the bank."""
+
+    keys: Tensor  # [B, H, N, D], rotated
+    values: Tensor
+    priority: Tensor  # [B, H, N]
+
+    def span(self, start: int, stop: int | None = None) -> "Entries":
+        return Entries(*(tensor[:, :, start:stop] for tensor in self))
+
+    def join(self, other: "Entries") -> "Entries":
+        return Entries(*(torch.cat(pair, 2) for pair in zip(self, other, strict=True)))
+
+    def take(self, index: Tensor) -> "Entries":
+        """`index` is [B, H or 1, M]."""
+        index = index.expand(-1, self.keys.shape[1], -1)
+        wide = index[..., None].expand(-1, -1, -1, self.keys.shape[-1])
+        return Entries(self.keys.gather(2, wide), self.values.gather(2, wide), self.priority.gather(2, index))
+
+    def put_(self, index: Tensor, new: "Entries") -> None:
+        wide = index[..., None].expand_as(new.keys)
+        self.keys.scatter_(2, wide, new.keys)
+        self.values.scatter_(2, wide, new.values)
+        self.priority.scatter_(2, index.expand_as(new.priority), new.priority)
+
+    def where(self, keep: Tensor, other: "Entries | None" = None) -> "Entries":
+        """These entries where `keep` [B, H or 1, N] is true, else `other`'s or empty ones."""
+        keys, values, priority = other or (0, 0, EMPTY)
+        wide = keep[..., None]
+        return Entries(
+            self.keys.where(wide, keys), self.values.where(wide, values), self.priority.where(keep, priority)
+        )
+
+    def blank(self, count: int) -> "Entries":
+        shape = (*self.keys.shape[:2], count, self.keys.shape[-1])
+        return Entries(
+            self.keys.new_zeros(shape), self.values.new_zeros(shape), self.priority.new_full(shape[:3], EMPTY)
+        )
+
+
+class Part(NamedTuple):
+    """One set of keys, with the queries rotated as that set needs."""
+
+    queries: Tensor  # [B, H * G, C, D]
+    entries: Entries
+    bias: Tensor  # [B, H or 1, C, N]
+
+
+def attend(window: Part, bank: Part | None, dropout: float = 0.0) -> Tensor:
+    """One softmax over both parts, [B, H * G, C, D]."""
+    q, k, v, bias = _grouped(window)
+    scale, width = q.shape[-1] ** -0.5, q.shape[-1]
+    if bank is None:
+        out = F.scaled_dot_product_attention(q, k, v, bias, dropout)
+    elif _can_merge(q) and not (dropout or q.requires_grad or k.requires_grad or v.requires_grad):
+        near, near_mass = _attend_with_mass(q, k, v, bias)
+        far, far_mass = _attend_with_mass(*_grouped(bank))
+        out = near.lerp(far, (far_mass - near_mass).sigmoid().to(near.dtype)[..., None])
+    else:
+        # The fused kernels give no gradient for the mass. At twice the width, each key meets only its own rotation.
+        far_q, far_k, far_v, far_bias = _grouped(bank)
+        keys = torch.cat([F.pad(k, (0, width)), F.pad(far_k, (width, 0))], 2)
+        values = F.pad(torch.cat([v, far_v], 2), (0, width))
+        queries, bias = torch.cat([q, far_q], 3), torch.cat([bias, far_bias], 3)
+        out = F.scaled_dot_product_attention(queries, keys, values, bias, dropout, scale=scale)[..., :width]
+    return out.reshape(window.queries.shape)
+
+
+def _grouped(part: Part) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Views with B * H as the batch, so that a group of query heads shares its keys and bias without a copy."""
+    rows, heads, count, width = part.entries.keys.shape
+    length = part.queries.shape[2]
+    # One token's query heads pose as tokens: the keys are then read once.
+    q = part.queries.reshape(rows * heads, *((1, -1) if length == 1 else (-1, length)), width)
+    shape = (-1, q.shape[1], -1, -1)
+    k, v = (tensor.reshape(rows * heads, 1, count, width).expand(shape) for tensor in part.entries[:2])
+    return q, k, v, part.bias.to(q.dtype).expand(-1, heads, -1, -1).reshape(rows * heads, 1, length, count)
+
+
+def _can_merge(q: Tensor) -> bool:
+    return q.is_cpu or (q.is_cuda and q.shape[-1] % 8 == 0 and q.dtype != torch.float64)
+
+
+def _attend_with_mass(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """SDPA's own kernels, called directly for the log-sum-exp that the public function drops."""
+    if q.is_cpu:
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias)
+    count = k.shape[2]
+    aligned = F.pad(bias, (0, 16 - count % 16))[..., :count].expand(*q.shape[:3], count)
+    out, mass, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, aligned, True)
+    return out, mass[..., : q.shape[2]]
+
+
+class SlotScorer(nn.Module):
+    """The log of what a token will be worth to each key/value head once it has left the window.
+
+    Choosing slots has no gradient, so the weights are buffers: `norn convert` fits them and fine-tuning leaves them.
+    """
+
+    def __init__(self, config: NornConfig) -> None:
+        super().__init__()
+        size, heads = config.scorer_size, config.num_key_value_heads
+        self.hidden_weight = nn.Buffer(torch.empty(size, config.hidden_size))
+        self.hidden_bias = nn.Buffer(torch.empty(size))
+        self.score_weight = nn.Buffer(torch.empty(heads, size))
+        self.score_bias = nn.Buffer(torch.empty(heads))
+
+    def reset_parameters(self) -> None:
+        """Unfitted scores are all equal, so the slots keep the latest tokens."""
+        for buffer in self.buffers():
+            init.zeros_(buffer)
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            hidden = F.silu(F.linear(x.to(self.hidden_weight.dtype), self.hidden_weight, self.hidden_bias))
+            return F.linear(hidden, self.score_weight, self.score_bias)
+
+
+class NornRMSNorm(nn.Module):
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.weight * F.rms_norm(x, x.shape[-1:], eps=self.eps)
+
+
+class NornAttention(nn.Module):
+    def __init__(self, config: NornConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.head_dim, self.horizon, self.dropout = config.head_dim, config.slot_horizon, config.attention_dropout
+        query_size, key_size = config.num_attention_heads * self.head_dim, config.num_key_value_heads * self.head_dim
+        self.q_proj = nn.Linear(config.hidden_size, query_size, bias=config.attention_bias)
+        self.k_proj = nn.Linear(config.hidden_size, key_size, bias=config.attention_bias)
+        self.v_proj = nn.Linear(config.hidden_size, key_size, bias=config.attention_bias)
+        self.o_proj = nn.Linear(query_size, config.hidden_size, bias=config.attention_output_bias)
+        self.q_norm = NornRMSNorm(self.head_dim, config.rms_norm_eps) if config.qk_norm else None
+        self.k_norm = NornRMSNorm(self.head_dim, config.rms_norm_eps) if config.qk_norm else None
+        self.scorer = SlotScorer(config) if config.num_slots else None
+
+    def forward(self, x: Tensor, layout: Layout, state: Entries | None) -> tuple[Tensor, Entries]:
+        q, k, v = self.project(x)
+        new = Entries(layout.rotation(k), v, self._priority(x, layout, heads=k.shape[1]))
+        if state is not None and state.keys.dtype != v.dtype:
+            state = Entries(state.keys.to(v.dtype), state.values.to(v.dtype), state.priority)
+        if layout.step is None:
+            out, next_state = self._read_blocks(q, new, layout, state)
+        else:
+            next_state = state or new.blank(layout.window + layout.bank_size)
+            out = _read_step(q, new, layout, layout.step, next_state)
+        if self.config.full_prefill and state is None:
+            out = self.attend_to_all(layout.rotation(q), new.keys, v, layout)
+        return self.o_proj(out.transpose(1, 2).flatten(2)), next_state
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Unrotated queries, keys and values, [B, heads, T, D]."""
+        shape = (*x.shape[:2], -1, self.head_dim)
+        q, k, v = self.q_proj(x).view(shape), self.k_proj(x).view(shape), self.v_proj(x).view(shape)
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
+        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+
+    @staticmethod
+    def attend_to_all(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
+        """The donor's attention, on rotated queries and keys."""
+        if layout.mask is None and layout.starts is None:
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        visible = q.new_ones(1, q.shape[2], q.shape[2], dtype=torch.bool).tril()
+        if layout.mask is not None:
+            visible = visible & layout.mask[:, None]
+        if layout.starts is not None:
+            documents = layout.starts.cumsum(1)
+            visible = visible & (documents[..., None] == documents[:, None])
+        return F.scaled_dot_product_attention(q, k, v, as_bias(visible[:, None], q.dtype), enable_gqa=True)
+
+    def _priority(self, x: Tensor, layout: Layout, heads: int) -> Tensor:
+        if self.scorer is None:
+            return layout.base_priority.expand(-1, heads, -1)
+        score = (self.scorer(x.detach()).float() * self.horizon).clamp_(-MAX_SCORE_IN_TOKENS, MAX_SCORE_IN_TOKENS)
+        return torch.addcmul(layout.base_priority, score.long().mT, layout.score_weight)
+
+    def _read_blocks(self, q: Tensor, new: Entries, layout: Layout, state: Entries | None) -> tuple[Tensor, Entries]:
+        if state is None:
+            ring, bank = new.blank(0), new.blank(layout.bank_size)
+        else:
+            ring, bank = state.span(0, layout.window), state.span(layout.window)
+        outs = []
+        pieces = (tensor.split(BLOCK, 2) for tensor in (q, layout.rotation(q), *new))
+        for block, block_q, rotated_q, *block_new in zip(layout.blocks, *pieces, strict=True):
+            recent = ring.span(0, block.window_bias.shape[2] - block_q.shape[2]).join(Entries(*block_new))
+            far, bank = _admit(block_q, recent, bank, block)
+            near = Part(rotated_q, recent, block.window_bias[:, None])
+            outs.append(attend(near, far, self.dropout * self.training))
+            ring = recent.take(block.ring_sources[:, None]).where(block.ring_filled[:, None])
+        return torch.cat(outs, 2), ring.join(bank)
+
+
+def _admit(q: Tensor, recent: Entries, bank: Entries, block: Block) -> tuple[Part | None, Entries]:
+    """What each query of a block sees beyond its window, and the bank after the block."""
+    if block.bank is None:
+        return None, bank
+    size = bank.priority.shape[2]
+    leavers = recent.take(block.bank.leavers[:, None])
+    candidates = bank.join(leavers._replace(keys=block.bank.key_rotation(leavers.keys)))
+    order = candidates.priority.argsort(dim=2, descending=True)
+    candidates = candidates.take(order)
+    present = block.bank.visible[:, None].take_along_dim(order[:, :, None], 3)  # [B, H, C, S + C], best first
+    visible = present & (present.cumsum(3, dtype=torch.int32) <= size)
+    kept = visible[:, :, -1]
+    best = (~kept).byte().argsort(dim=2, stable=True)[..., :size]
+    far = Part(block.bank.query_rotation(q), candidates, as_bias(visible, q.dtype))
+    return far, candidates.take(best).where(kept.gather(2, best))
+
+
+def _read_step(q: Tensor, new: Entries, layout: Layout, step: Step, state: Entries) -> Tensor:
+    far = None
+    if step.bank is not None or layout.mask is not None:
+        leaver = state.take(step.place)
+    if step.bank is not None:
+        weakest, spot = state.priority[:, :, layout.window :].min(2, keepdim=True)
+        admitted = (leaver.priority > weakest) & step.bank.leaves[:, None]
+        # A leaver that is turned away lands on its own place, which is overwritten below.
+        target = torch.where(admitted, spot + layout.window, step.place)
+        state.put_(target, leaver._replace(keys=step.bank.key_rotation(leaver.keys)))
+        bank = state.span(layout.window, layout.window + step.bank.visible.shape[2])
+        far = Part(step.bank.query_rotation(q), bank, step.bank.visible[:, None])
+    state.put_(step.place, new if layout.mask is None else new.where(layout.mask[:, None], leaver))
+    near = Part(layout.rotation(q), state.span(0, step.window_bias.shape[2]), step.window_bias[:, None])
+    return attend(near, far)

@@ -1,0 +1,286 @@
+"""Norn: a Llama-style decoder whose state does not grow.
+
+Every layer attends to a window and to a bank of older tokens (attention_norn.py). Some layers also read a
+holographic memory (titans_hrr_layer.py). Modules hold weights only; all state is in a NornCache.
+"""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModel, PreTrainedModel
+from transformers import initialization as init
+from transformers.activations import ACT2FN
+from transformers.modeling_layers import GenericForSequenceClassification, GradientCheckpointingLayer
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.modeling_utils import slice_logits_to_keep
+from transformers.utils import can_return_tuple
+from transformers.utils.deprecation import deprecate_kwarg
+
+from .attention_norn import NornAttention, NornRMSNorm, SlotScorer
+from .cache_norn import LayerState, NornCache
+from .configuration_norn import NornConfig
+from .cpu_norn import fast_products
+from .generation_norn import NornGenerationMixin, as_norn_cache
+from .identity_norn import origin_of, weights_digest
+from .positions_norn import Layout, NornRotary, find_system_turn, locate_tokens, plan_layout
+from .titans_hrr_layer import TitansHRR
+
+PREFILL_CHUNK = 1024  # tokens a row that a long prompt is read in
+AUTO_MAP = {
+    "AutoConfig": "configuration_norn.NornConfig",
+    "AutoModel": "modeling_norn.NornModel",
+    "AutoModelForCausalLM": "modeling_norn.NornForCausalLM",
+    "AutoModelForSequenceClassification": "modeling_norn.NornForSequenceClassification",
+}
+
+accepts_past_key_values = deprecate_kwarg("past_key_values", "6.0.0", new_name="cache")
+
+
+class NornMLP(nn.Module):
+    def __init__(self, config: NornConfig) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=config.mlp_bias)
+        self.act_fn = ACT2FN[config.hidden_act]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+
+
+class NornBlock(GradientCheckpointingLayer):
+    def __init__(self, config: NornConfig, index: int) -> None:
+        super().__init__()
+        self.input_layernorm = NornRMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = NornAttention(config)
+        self.memory = TitansHRR(config) if index in config.memory_layers else None
+        self.post_attention_layernorm = NornRMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = NornMLP(config)
+
+    def forward(self, hidden: Tensor, layout: Layout, state: LayerState | None) -> tuple[Tensor, LayerState]:
+        attention_state, memory_state = state or (None, None)
+        x = self.input_layernorm(hidden)
+        attended, attention_state = self.self_attn(x, layout, attention_state)
+        hidden = hidden + attended
+        if self.memory is not None:
+            recalled, memory_state = self.memory(x, memory_state, layout.mask, layout.starts, layout.step is not None)
+            hidden = hidden + (recalled if layout.fade_in is None else recalled * layout.fade_in)
+        hidden = hidden + self.mlp(self.post_attention_layernorm(hidden))
+        return hidden, LayerState(attention_state, memory_state)
+
+
+class NornPreTrainedModel(PreTrainedModel):
+    config: NornConfig
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _no_split_modules = ["NornBlock"]
+    _keep_in_fp32_modules = ["gates", "scorer"]
+    _keep_in_fp32_modules_strict = ["gates", "scorer"]
+    _keys_to_ignore_on_load_unexpected = [r"\.scorer\.", r"\.memory\."]  # either can be turned off when loading
+    _supports_sdpa = True
+    _can_compile_fullgraph = True
+
+    def _initialize_weights(self, module: nn.Module, is_custom_code: bool = False) -> None:
+        # For custom code transformers would skip TitansHRR, whose weights all belong to its children.
+        super()._initialize_weights(module, is_custom_code=False)
+
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, TitansHRR | SlotScorer):
+            module.reset_parameters()
+        elif isinstance(module, NornRotary):
+            init.copy_(module.steps, module.frequencies()[0])
+        else:
+            super()._init_weights(module)
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+        self.config.auto_map = dict(AUTO_MAP)
+        prefix = "" if self.base_model is self else f"{self.base_model_prefix}."
+        weights = kwargs.get("state_dict") or self.state_dict()
+        backbone = {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name.startswith(prefix)}
+        # Quantised and offloaded weights are the ones that were loaded, and keep their id.
+        if all(tensor.is_floating_point() and not tensor.is_meta for tensor in backbone.values()):
+            self.config.weights_id = weights_digest(backbone.items())
+        super().save_pretrained(*args, **kwargs)
+
+
+class NornModel(NornPreTrainedModel):
+    def __init__(self, config: NornConfig) -> None:
+        config.check()
+        super().__init__(config)
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
+        self.layers = nn.ModuleList(NornBlock(config, index) for index in range(config.num_hidden_layers))
+        self.norm = NornRMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.rotary_emb = NornRotary(config)
+        self.gradient_checkpointing = False
+        self.post_init()
+
+    @accepts_past_key_values
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: NornCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        output_hidden_states: bool | None = None,
+        output_attentions: bool | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutputWithPast:
+        """A 0 in `attention_mask` skips a token, and a 0 in `position_ids` starts a new document."""
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("pass exactly one of input_ids and inputs_embeds")
+        if output_attentions:
+            raise ValueError("Norn's fused attention has no weights to return; see cache.kept_positions(layer)")
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+        returns_cache = cache is not None or (self.config.use_cache if use_cache is None else use_cache)
+
+        hidden = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        cache = self._ready_cache(cache, hidden)
+        layout = self._advance(cache, input_ids, hidden, attention_mask, position_ids)
+        states, hidden_states = cache.layers or [None] * len(self.layers), []
+        with fast_products(hidden):
+            for index, layer in enumerate(self.layers):
+                if output_hidden_states:
+                    hidden_states.append(hidden)
+                hidden, state = layer(hidden, layout, states[index])
+                states[index] = state if returns_cache else None
+        cache.layers = states
+        hidden = self.norm(hidden)
+        return BaseModelOutputWithPast(
+            last_hidden_state=hidden,
+            cache=cache if returns_cache else None,
+            hidden_states=(*hidden_states, hidden) if output_hidden_states else None,
+        )
+
+    def _ready_cache(self, given: NornCache | None, hidden: Tensor) -> NornCache:
+        cache, rows, device = as_norn_cache(given), len(hidden), hidden.device
+        if not cache.layers:
+            cache.origin = origin_of(self)
+            cache.positions = torch.zeros(rows, len(self.layers), dtype=torch.long, device=device)
+            cache.system_closed = torch.zeros(rows, dtype=torch.bool, device=device)
+            cache.columns = torch.zeros((), dtype=torch.long, device=device)
+        elif cache.unchecked:
+            cache.check_origin(origin_of(self))
+            cache.to(device, hidden.dtype).unchecked = False
+        if cache.batch_size != rows:
+            raise ValueError(f"the cache has {cache.batch_size} rows and the input has {rows}")
+        if not torch.compiler.is_compiling() and cache.columns.is_inference() and not torch.is_inference_mode_enabled():
+            cache.apply_(torch.clone)  # what inference mode made cannot be updated outside it
+            cache.columns = cache.columns.clone()
+        return cache
+
+    def _advance(
+        self, cache: NornCache, ids: Tensor | None, hidden: Tensor, mask: Tensor | None, position_ids: Tensor | None
+    ) -> Layout:
+        """Places the new tokens after those the cache has read, and moves its counters past them."""
+        rows, length, _ = hidden.shape
+        if length == 0:
+            raise ValueError("the input has no tokens")
+        if mask is not None:
+            if mask.ndim != 2 or mask.shape[1] < length:
+                raise ValueError(f"attention_mask must be [rows, at least {length} tokens], not {list(mask.shape)}")
+            mask = mask[:, -length:].to(hidden.device, torch.bool)
+        starts = None
+        if position_ids is not None:
+            starts = (position_ids.to(hidden.device) == 0).expand(rows, length)
+            starts = starts if mask is None else starts & mask
+            if length == 1 and not torch.compiler.is_compiling() and not starts.any():
+                starts = None
+        tokens = locate_tokens(cache.positions[:, 0], length, mask, starts, fresh=not cache.layers)
+        system = None
+        if self.config.system_start_ids and self.config.num_slots:
+            ids = self._marker_ids(hidden) if ids is None else ids.to(hidden.device)
+            system, closed = find_system_turn(self.config, ids, tokens, cache.system_closed)
+            cache.system_closed.copy_(closed)
+        cache.positions.copy_(tokens.before[:, -1:])
+        cache.columns.add_(length)
+        step = length == 1 and starts is None and not torch.is_grad_enabled()
+        return plan_layout(self.rotary_emb, tokens, system, hidden.dtype, step)
+
+    @torch.no_grad()
+    def _marker_ids(self, embeds: Tensor) -> Tensor:
+        """The ids of the tokens that mark a system turn, recognised by their embeddings; -1 elsewhere."""
+        ids = torch.full(embeds.shape[:2], -1, device=embeds.device)
+        for marker in (*self.config.system_start_ids, self.config.system_end_id):
+            ids.masked_fill_((embeds == self.embed_tokens(ids.new_tensor([marker])).to(embeds)).all(-1), marker)
+        return ids
+
+
+class NornForCausalLM(NornPreTrainedModel, NornGenerationMixin):
+    _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
+
+    def __init__(self, config: NornConfig) -> None:
+        super().__init__(config)
+        self.model = NornModel(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    @accepts_past_key_values
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: NornCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        prefill_chunk_size: int | None = None,
+        **kwargs: Any,
+    ) -> CausalLMOutputWithPast:
+        """When only the last logits are wanted, as in `generate`, a long input is read in chunks and in flat memory."""
+        inputs = {
+            "input_ids": input_ids,
+            "inputs_embeds": inputs_embeds,
+            "attention_mask": attention_mask,
+            "position_ids": position_ids,
+        }
+        wants_everything = kwargs.get("output_hidden_states") or self.config.output_hidden_states
+        reads_whole = self.config.full_prefill and not (cache and cache.layers)
+        if isinstance(logits_to_keep, int) and logits_to_keep and not (wants_everything or reads_whole):
+            *early, inputs = _split(inputs, prefill_chunk_size or PREFILL_CHUNK, logits_to_keep)
+            for chunk in early:
+                cache = self.model(**chunk, cache=cache, use_cache=True, return_dict=True).cache
+        outputs = self.model(**inputs, cache=cache, use_cache=use_cache, return_dict=True, **kwargs)
+
+        hidden = slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep)
+        with fast_products(hidden):
+            logits = self.lm_head(hidden)
+        loss = None
+        if labels is not None:
+            if position_ids is not None:  # one packed document does not predict the next
+                labels = labels.masked_fill(position_ids.to(labels.device) == 0, -100)
+            loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)
+        return CausalLMOutputWithPast(
+            loss=loss, logits=logits, cache=outputs.cache, hidden_states=outputs.hidden_states
+        )
+
+
+def _split(inputs: dict[str, Tensor | None], size: int, last_at_least: int) -> list[dict[str, Tensor | None]]:
+    tokens = inputs["inputs_embeds"] if inputs["input_ids"] is None else inputs["input_ids"]
+    if tokens is None or tokens.shape[1] <= max(size, last_at_least):
+        return [inputs]
+    # Counted from the end, since a mask may also cover the tokens that the cache has read.
+    edges = [*range(-tokens.shape[1], -last_at_least + 1, size), None]
+    return [
+        {name: None if tensor is None else tensor[:, start:stop] for name, tensor in inputs.items()}
+        for start, stop in pairwise(edges)
+    ]
+
+
+class NornForSequenceClassification(GenericForSequenceClassification, NornPreTrainedModel):
+    pass
+
+
+AutoModel.register(NornConfig, NornModel, exist_ok=True)  # the generic head builds its backbone through AutoModel
+NornModel.register_for_auto_class("AutoModel")
+NornForCausalLM.register_for_auto_class("AutoModelForCausalLM")
+NornForSequenceClassification.register_for_auto_class("AutoModelForSequenceClassification")

@@ -1,0 +1,227 @@
+"""Where each token stands: its position in its own document, its rotations, and what it may attend to.
+
+All of it follows from positions, never from content, so a call works it out once for every layer.
+Shapes: B rows, T tokens of a call, C tokens of a block, W window, S sinks plus slots, D head width.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from .configuration_norn import NornConfig
+
+BLOCK = 128  # queries that attend together; each also pays for its block's other keys
+
+# A priority is one int64: rank * 2^31 + position. Ties so go to the later token, and the position can be read back.
+POSITION_RANGE = 2**31
+PINNED = 2**62
+EMPTY = -(2**62)
+
+TURN = 2**48  # fixed-point steps in a full circle
+
+
+class Rotation(NamedTuple):
+    cos: Tensor  # [B, 1, T, D]
+    sin: Tensor  # its first half negated
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, -1), self.sin).to(x.dtype)
+
+
+class NornRotary(nn.Module):
+    """The donor's RoPE. Angles are whole numbers, so they are as exact at a billion tokens as at ten."""
+
+    def __init__(self, config: NornConfig) -> None:
+        super().__init__()
+        self.config = config
+        steps, self.gain = self.frequencies()
+        self.steps = nn.Buffer(steps, persistent=False)
+
+    def frequencies(self) -> tuple[Tensor, float]:
+        rope, width = self.config.rope_parameters, self.config.head_dim
+        with torch.device("cpu"):
+            if rope["rope_type"] == "default":
+                radians, gain = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2).float() / width), 1.0
+            else:
+                radians, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](self.config)
+        steps = (radians.double() * (TURN / math.tau)).round().long()
+        return torch.cat([-steps, steps]), gain
+
+    def forward(self, positions: Tensor, dtype: torch.dtype, scaled: bool = True) -> Rotation:
+        steps = positions[:, None, :, None] * self.steps.to(positions.device)  # may wrap: TURN divides 2^64
+        angles = (steps & (TURN - 1)).float() * (math.tau / TURN)
+        gain = self.gain if scaled else 1.0
+        return Rotation((angles.cos() * gain).to(dtype), (angles.sin() * gain).to(dtype))
+
+
+class Tokens(NamedTuple):
+    """The tokens of one call."""
+
+    mask: Tensor | None  # [B, T], false where a token is skipped
+    starts: Tensor | None  # [B, T], true where a new document begins
+    before: Tensor  # [B, T + 1] real tokens of the document before each token, and after the last
+    longest: int | None  # the longest document in the cache, if the host knows it without waiting for a GPU
+
+    @property
+    def positions(self) -> Tensor:
+        return self.before[:, :-1]
+
+
+def count_since(flags: Tensor, starts: Tensor | None, carried: Tensor) -> Tensor:
+    """[B, T + 1] flags set before each token and after the last, counted on from `carried` or from the latest start."""
+    counts = torch.cat([carried[:, None], flags.long()], 1).cumsum(1)
+    if starts is None:
+        return counts
+    return counts - (counts * nn.functional.pad(starts, (0, 1))).cummax(1).values
+
+
+def locate_tokens(carried: Tensor, length: int, mask: Tensor | None, starts: Tensor | None, fresh: bool) -> Tokens:
+    real = carried.new_ones(len(carried), length) if mask is None else mask
+    longest = 0 if fresh else None
+    if carried.device.type == "cpu" and not torch.compiler.is_compiling():
+        longest = int(carried.max())
+    return Tokens(mask, starts, count_since(real, starts, carried), longest)
+
+
+def find_system_turn(config: NornConfig, ids: Tensor, tokens: Tokens, closed: Tensor) -> tuple[Tensor, Tensor]:
+    """Which tokens [B, T] are in a system turn that opens their document, and for each row [B] whether it is over."""
+    opening, positions = config.system_start_ids or [], tokens.positions
+    strays = torch.zeros_like(ids, dtype=torch.bool)
+    for position, token in enumerate(opening):
+        strays |= (positions == position) & (ids != token)
+    closes = strays | ((ids == config.system_end_id) & (positions >= len(opening)))
+    closings = count_since(closes if tokens.mask is None else closes & tokens.mask, tokens.starts, closed.long())
+    return (closings[:, :-1] == 0) & ~strays, closings[:, -1] > 0
+
+
+class Bank(NamedTuple):
+    """How one block, or one step, meets the sinks and slots."""
+
+    query_rotation: Rotation
+    key_rotation: Rotation  # turns the key that each token pushes out of the window to its place in the bank
+    leavers: Tensor  # [B, C] where that key is, among the ring's keys followed by the block's
+    leaves: Tensor  # [B, C] false where no key is pushed out
+    visible: Tensor  # block: [B, C, S + C], which candidates each query may rank; step: a bias [B, 1, <= S]
+
+
+class Block(NamedTuple):
+    """How up to BLOCK tokens meet the window, which is a ring: position p is kept in place p % W."""
+
+    window_bias: Tensor  # [B, C, ring places in use + C]
+    ring_sources: Tensor  # [B, W] what each place holds afterwards, indexed as `Bank.leavers`
+    ring_filled: Tensor  # [B, W]
+    bank: Bank | None  # None while nothing can have left the window
+
+
+class Step(NamedTuple):
+    """How one token a row meets the cache, which it updates in place."""
+
+    window_bias: Tensor  # [B, 1, ring places in use]
+    place: Tensor  # [B, 1, 1]
+    bank: Bank | None
+
+
+class Layout(NamedTuple):
+    window: int
+    bank_size: int
+    mask: Tensor | None
+    starts: Tensor | None
+    rotation: Rotation
+    score_weight: Tensor  # [B, 1, T]: priority = base_priority + score_weight * the score in tokens
+    base_priority: Tensor
+    fade_in: Tensor | None  # [B, T, 1] the share of the document that is beyond the window
+    blocks: list[Block]
+    step: Step | None
+
+
+def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    # Finite, so that a query with nothing to see gives no NaN.
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min / 2)
+
+
+def plan_layout(rotary: NornRotary, tokens: Tokens, system: Tensor | None, dtype: torch.dtype, step: bool) -> Layout:
+    config, positions = rotary.config, tokens.positions
+    pinned = positions < config.num_sinks
+    if system is not None:
+        pinned = pinned | (system & (positions < config.num_sinks + config.num_slots // 2))
+    fade_in = None
+    if config.memory_fade_in:
+        fade_in = (1 - config.sliding_window / (positions[..., None] + 1)).clamp(min=0).to(dtype)
+    blocks = [] if step else range(0, positions.shape[1], BLOCK)
+    return Layout(
+        window=config.sliding_window,
+        bank_size=config.bank_size,
+        mask=tokens.mask,
+        starts=tokens.starts,
+        rotation=rotary(positions, dtype),
+        score_weight=(~pinned * POSITION_RANGE)[:, None],
+        base_priority=(torch.where(pinned, PINNED, positions * POSITION_RANGE) + positions)[:, None],
+        fade_in=fade_in,
+        blocks=[_plan_block(rotary, tokens, first, dtype) for first in blocks],
+        step=_plan_step(rotary, tokens, dtype) if step else None,
+    )
+
+
+def _bank_rotations(rotary: NornRotary, positions: Tensor, dtype: torch.dtype) -> tuple[Rotation, Rotation]:
+    """The bank has its own positions, which keep the tokens' order and never pass `slot_span`."""
+    window, span = rotary.config.sliding_window, rotary.config.slot_span
+    leaving = (positions - window).clamp(min=0)
+    compressed = leaving * span // (leaving + span).clamp(min=1)
+    return rotary(compressed + window, dtype), rotary(compressed - leaving, dtype, scaled=False)
+
+
+def _plan_step(rotary: NornRotary, tokens: Tokens, dtype: torch.dtype) -> Step:
+    window, bank_size, positions = rotary.config.sliding_window, rotary.config.bank_size, tokens.positions
+    held = window + bank_size if tokens.longest is None else min(window + bank_size, tokens.longest + 1)
+    # The window fills first, then the bank from its front.
+    bias = as_bias(torch.arange(held, device=positions.device) <= positions[..., None], dtype)
+    place, bank = positions % window, None
+    if held > window:
+        leaves = positions >= window if tokens.mask is None else (positions >= window) & tokens.mask
+        bank = Bank(*_bank_rotations(rotary, positions, dtype), place, leaves, bias[..., window:])
+    return Step(bias[..., :window], place[..., None], bank)
+
+
+def _plan_block(rotary: NornRotary, tokens: Tokens, first: int, dtype: torch.dtype) -> Block:
+    window, bank_size = rotary.config.sliding_window, rotary.config.bank_size
+    block = slice(first, first + BLOCK)
+    positions = tokens.positions[:, block]
+    size = positions.shape[1]
+    real = torch.ones_like(positions, dtype=torch.bool) if tokens.mask is None else tokens.mask[:, block]
+    documents = torch.zeros_like(positions) if tokens.starts is None else tokens.starts[:, block].cumsum(1)
+    length_before, length_after = positions[:, :1], positions[:, -1:] + real[:, -1:]
+    longest = None if tokens.longest is None else tokens.longest + first
+    in_use = window if longest is None else min(window, longest)
+    places = torch.arange(window, device=positions.device)
+
+    def ring_positions(length: Tensor) -> Tensor:  # negative where a place is empty
+        return length - 1 - (length - 1 - places) % window
+
+    real_so_far = real.cumsum(1)
+    real_tokens = (~real).byte().argsort(dim=1, stable=True)
+
+    def find(position: Tensor, nth_real: Tensor) -> Tensor:  # a negative `nth_real` is from before this block
+        index = torch.where(nth_real < 0, position % window, in_use + real_tokens.gather(1, nth_real.clamp(min=0)))
+        return index * (position >= 0)
+
+    def with_cached(count: int) -> Tensor:  # [B, C, count + C] whether a key is of the query's document
+        return documents[..., None] == nn.functional.pad(documents, (count, 0))[:, None]
+
+    cached = ring_positions(length_before)[:, :in_use]
+    distances = positions[..., None] - torch.cat([cached, positions], 1)[:, None]
+    near = (distances >= 0) & (distances < window) & torch.cat([cached >= 0, real], 1)[:, None] & with_cached(in_use)
+
+    bank = None
+    if bank_size and (longest is None or longest + size > window):
+        leaves = real & (positions >= window)
+        order = torch.arange(-bank_size, size, device=positions.device)  # the bank's tokens arrived before any query
+        present = torch.cat([order[:bank_size] + bank_size < length_before - window, leaves], 1)
+        visible = (order <= order[bank_size:, None]) & present[:, None] & with_cached(bank_size)
+        leavers = find(positions - window, real_so_far - 1 - window)
+        bank = Bank(*_bank_rotations(rotary, positions, dtype), leavers, leaves, visible)
+
+    kept = ring_positions(length_after)
+    return Block(as_bias(near, dtype), find(kept, real_so_far[:, -1:] - (length_after - kept)), kept >= 0, bank)
