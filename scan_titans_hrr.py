@@ -1,4 +1,4 @@
-"""The Titans-HRR recurrence on packed spectra: a chunked path, a single step, and the choice of the Triton kernels.
+"""The Titans-HRR recurrence on packed spectra: a plain loop, a single step, a chunked path, and the choice of one.
 
 A packed spectrum holds the F = D // 2 + 1 bins of a real vector as D reals: every real part, then the imaginary
 parts of bins 1 to (D - 1) // 2. A state is fp32, [B, H, 2, R, F]: the real and imaginary planes of R copies.
@@ -10,7 +10,8 @@ For copy r and bin f, with g = (f + r) % F:
 
 import math
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,7 @@ from torch import Tensor
 
 SOFTNESS = 0.01  # a unit key is z / sqrt(|z|^2 + SOFTNESS)
 CHUNK = 32
+KERNELS = torch.version.cuda is not None and find_spec("triton") is not None
 
 
 class Tables(NamedTuple):
@@ -87,9 +89,30 @@ def scan(
 
     `in_place` is for one token without gradients, and overwrites `state`.
     """
-    if q.shape[1] == 1:
+    single = q.shape[1] == 1
+    if q.is_cuda and KERNELS and not (single and torch.compiler.is_compiling()):  # a compiler fuses the step itself
+        from .fused_titans_hrr import fused_scan
+
+        return fused_scan(q, k, v, retention, scale, state, SOFTNESS if unit_keys else 0.0, in_place)
+    if single:
         return step(q, k, v, retention, scale, state, unit_keys, in_place)
     return chunked(q, k, v, retention, scale, state, unit_keys)
+
+
+def loop(
+    q: Tensor, k: Tensor, v: Tensor, retention: Tensor, scale: Tensor, state: Tensor, unit_keys: bool
+) -> tuple[Tensor, Tensor]:
+    """The recurrence as written, in the state's precision. Every other path is checked against it."""
+    query, key, value = (unpack(x.to(state.dtype)) for x in (q, k, v))
+    if unit_keys:
+        query, key = (z / (z.real**2 + z.imag**2 + SOFTNESS).sqrt() for z in (query, key))
+    query, key = (torch.stack([z.roll(-r, -1) for r in range(state.shape[3])], 3) for z in (query, key))
+    memory, reads = torch.complex(*state.unbind(2)), []
+    tokens = (x.unbind(1) for x in (query, key, value.unsqueeze(3), retention[..., None, None], scale[..., None, None]))
+    for query_t, key_t, value_t, retention_t, scale_t in zip(*tokens, strict=True):
+        reads.append((memory * query_t.conj()).sum(2))
+        memory = retention_t * memory + scale_t * key_t * value_t
+    return pack(torch.stack(reads, 1), q.shape[-1]), torch.stack([memory.real, memory.imag], 2)
 
 
 def step(
@@ -99,7 +122,7 @@ def step(
     batch, _, heads, width = q.shape
     copies, bins = state.shape[-2:]
     _, _, index, sign = _tables(width, copies, q.device)
-    z = (torch.cat([q, k, v]).view(-1, width).index_select(1, index) * sign).view(3, batch, heads, 2, 2, -1)
+    z = (torch.cat([q, k, v]).reshape(-1, width).index_select(1, index) * sign).view(3, batch, heads, 2, 2, -1)
     value = z[2, :, :, 0, :, None, None, :bins]
     if unit_keys:
         z = z * (z * z).sum(3, keepdim=True).add_(SOFTNESS).rsqrt_()
@@ -115,34 +138,92 @@ def step(
 def chunked(
     q: Tensor, k: Tensor, v: Tensor, retention: Tensor, scale: Tensor, state: Tensor, unit_keys: bool
 ) -> tuple[Tensor, Tensor]:
-    memory = torch.complex(*state.unbind(2))
-    reads = []
-    for piece in zip(*(x.transpose(1, 2).split(CHUNK, 2) for x in (q, k, v, retention, scale)), strict=True):
-        read, memory = _chunk(*piece, memory, unit_keys)
-        reads.append(read.transpose(1, 2))
-    return torch.cat(reads, 1), torch.stack([memory.real, memory.imag], 2)
+    def spectrum(packed: Tensor) -> Tensor:
+        return unpack(packed.transpose(1, 2).float())
+
+    def wrapped(z: Tensor) -> Tensor:
+        if unit_keys:
+            z = z * (z.real.square() + z.imag.square() + SOFTNESS).rsqrt()
+        return torch.cat([z, z[..., : state.shape[-2] - 1]], -1)
+
+    query, key, value = wrapped(spectrum(q)), wrapped(spectrum(k)), spectrum(v * scale.unsqueeze(-1))
+    read, memory = _ChunkedScan.apply(query, key, value, retention.transpose(1, 2), torch.complex(*state.unbind(2)))
+    return pack(read.transpose(1, 2), q.shape[-1]), torch.stack([memory.real, memory.imag], 2)
 
 
-def _decay_matrix(retention: Tensor) -> Tensor:
-    """[..., C] to [..., C + 1, C + 1], where entry (t, j) is the product of retention[j:t], and 0 for j > t."""
-    size = retention.shape[-1] + 1
-    below = torch.ones(size, size, dtype=torch.bool, device=retention.device).tril(-1)
-    return torch.where(below, F.pad(retention, (1, 0)).unsqueeze(-1), 1.0).cumprod(-2).tril()
+class _ChunkedScan(torch.autograd.Function):
+    """Complex query and key [B, H, T, F + R - 1], scaled value [B, H, T, F] and memory [B, H, R, F].
+
+    Only one chunk's states exist at a time: the backward pass recomputes them from the state entering the chunk.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, retention: Tensor, memory: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        bins = value.shape[-1]
+        reads, edges = [], []
+        for q_conj, k, v, decay in _chunks(retention, _rotations(_conj(query), bins), _rotations(key, bins), value):
+            if any(ctx.needs_input_grad):
+                edges.append(memory)
+            states = _product(decay, torch.cat([memory.unsqueeze(2), k * v.unsqueeze(3)], 2))
+            memory = states[:, :, -1].clone()
+            reads.append(_sum_copies(states[:, :, :-1] * q_conj))
+        ctx.save_for_backward(query, key, value, retention, *edges)
+        return torch.cat(reads, 2), memory
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_read: Tensor, d_memory: Tensor) -> tuple[Tensor, ...]:
+        query, key, value, retention, *edges = ctx.saved_tensors
+        rotated = (_rotations(z, value.shape[-1]) for z in (query, key, _conj(key)))
+        chunks = _chunks(retention, *rotated, value.unsqueeze(3), d_read.contiguous().unsqueeze(3))
+        gradients = []
+        with without_autocast(query.device):
+            for (q, k, k_conj, v, dy, decay), edge in zip(reversed(chunks), reversed(edges), strict=True):
+                before = _product(decay[:, :, :-1], torch.cat([edge.unsqueeze(2), k * v], 2))
+                d_writes = _product(decay.mT, torch.cat([dy * q, d_memory.unsqueeze(2)], 2))
+                d_memory, d_after = d_writes[:, :, 0], d_writes[:, :, 1:]
+                d_query, d_key = _overlap_add(before * _conj(dy)), _overlap_add(d_after * _conj(v))
+                d_retention = (torch.view_as_real(before) * torch.view_as_real(d_after)).sum((3, 4, 5))
+                gradients.append((d_query, d_key, _sum_copies(d_after * k_conj), d_retention))
+        return *(torch.cat(parts[::-1], 2) for parts in zip(*gradients, strict=True)), d_memory
 
 
-def _unit(z: Tensor) -> Tensor:
-    return z * (z.real.square() + z.imag.square() + SOFTNESS).rsqrt()
+def _chunks(retention: Tensor, *sequences: Tensor) -> list[tuple[Tensor, ...]]:
+    """Cuts [B, H, T, ...] into chunks of C tokens, each followed by its decay matrix [B, H, C + 1, C + 1].
+
+    Entry (t, j) of the matrix is the product of retention[j:t], and 0 for j > t. It takes the state entering the
+    chunk and the C writes to the C + 1 states. Products, unlike sums of logarithms, are exact at a retention of 0.
+    """
+    length = retention.shape[2]
+    padded = F.pad(F.pad(retention, (0, -length % CHUNK)).unflatten(2, (-1, CHUNK)), (1, 0))
+    below = torch.ones(CHUNK + 1, CHUNK + 1, dtype=torch.bool, device=retention.device).tril(-1)
+    *decays, last = torch.where(below, padded.unsqueeze(-1), 1.0).cumprod(-2).tril().unbind(2)
+    size = length - CHUNK * len(decays) + 1
+    return list(zip(*(x.split(CHUNK, 2) for x in sequences), [*decays, last[..., :size, :size]], strict=True))
 
 
-def _chunk(
-    q: Tensor, k: Tensor, v: Tensor, retention: Tensor, scale: Tensor, memory: Tensor, unit_keys: bool
-) -> tuple[Tensor, Tensor]:
-    copies, bins = memory.shape[-2:]
-    query, key, value = unpack(q.float()), unpack(k.float()), unpack(v.float() * scale.unsqueeze(-1))
-    if unit_keys:
-        query, key = _unit(query), _unit(key)
-    query, key = (torch.cat([z, z[..., : copies - 1]], -1).unfold(-1, bins, 1) for z in (query.conj(), key))
-    writes = torch.view_as_real(torch.cat([memory.unsqueeze(2), key * value.unsqueeze(-2)], 2))
-    states = torch.view_as_complex((_decay_matrix(retention) @ writes.flatten(3)).view(writes.shape))
-    before, last = states.split(q.shape[2], 2) if q.shape[2] > 1 else states.chunk(2, 2)
-    return pack((before * query).sum(-2), q.shape[-1]), last.squeeze(2)
+def _conj(z: Tensor) -> Tensor:
+    return z.conj().resolve_conj()  # left lazy, it would be resolved after broadcasting to every copy
+
+
+def _rotations(z: Tensor, bins: int) -> Tensor:
+    """[..., F + R - 1] seen as [..., R, F]."""
+    return z.unfold(-1, bins, 1)
+
+
+def _overlap_add(z: Tensor) -> Tensor:
+    """The transpose of `_rotations`: row r is moved r places right, and the rows are summed."""
+    copies, bins = z.shape[-2:]
+    return _sum_copies(F.pad(z, (0, copies)).flatten(-2)[..., :-copies].unflatten(-1, (copies, bins + copies - 1)))
+
+
+def _sum_copies(z: Tensor) -> Tensor:
+    return torch.view_as_complex(torch.view_as_real(z).sum(3))  # faster than the complex sum
+
+
+def _product(matrix: Tensor, states: Tensor) -> Tensor:
+    """A real matrix times complex [B, H, C + 1, R, F], along time."""
+    planes = torch.view_as_real(states)
+    return torch.view_as_complex((matrix @ planes.flatten(3)).unflatten(3, planes.shape[3:]))

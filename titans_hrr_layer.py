@@ -103,6 +103,13 @@ class Gates(nn.Module):
         return super()._apply(keeping_precision, recurse)
 
 
+class ReadNorm(nn.RMSNorm):
+    """Works in its input's precision, not its weight's: a read can pass the range of fp16 until it is normalised."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+
+
 class TitansHRR(nn.Module):
     """The projections of q, k and v give packed spectra (see scan_titans_hrr.py), so they need no transform."""
 
@@ -118,7 +125,7 @@ class TitansHRR(nn.Module):
         self.v_proj = nn.Linear(hidden, inner, bias=False)
         self.gate_proj = nn.Linear(hidden, inner, bias=False)
         self.gates = Gates(config)
-        self.out_norm = nn.RMSNorm(inner, eps=1e-6)
+        self.out_norm = ReadNorm(inner, eps=1e-6)
         self.out_proj = nn.Linear(inner, hidden, bias=False)
         self.reset_parameters()
 
@@ -158,10 +165,7 @@ class TitansHRR(nn.Module):
                 read, trace = scan(q, k, v, retention, scale, trace, self.unit_keys, in_place)
             else:
                 read, trace = self._scan_documents(q, k, v, retention, scale, trace, starts, in_place)
-            y = from_spectrum(read).flatten(2)
-            if y.dtype != x.dtype:  # a long read can pass the range of fp16
-                y = F.rms_norm(y, y.shape[-1:], eps=1e-6).to(x.dtype)
-            y = self.out_norm(y)
+            y = self.out_norm(from_spectrum(read).flatten(2)).to(x.dtype)
         return self.out_proj(y * F.silu(self.gate_proj(x))), MemoryState(trace, conv_inputs)
 
     def write_signals(
