@@ -1,0 +1,87 @@
+"""Reads a document once, and answers many questions about it without letting one see another."""
+
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from ...cache_norn import NornCache
+from .documents import Question
+from .scoring import ANSWER_TOKENS, reply_row
+
+
+def empty_cache(model: Any) -> Any:
+    return NornCache() if model.config.model_type == "norn" else DynamicCache()
+
+
+@torch.no_grad()
+def read(model: Any, ids: list[int], cache: Any) -> None:
+    model(torch.tensor([ids], device=model.device), cache=cache, use_cache=True, logits_to_keep=1)
+
+
+def ask(model: Any, tokenizer: Any, cache: Any, questions: list[Question], batch_size: int) -> list[dict[str, Any]]:
+    """One scored row a question. `cache` is left as it was."""
+    replies: list[list[int]] = []
+    for start in range(0, len(questions), batch_size):
+        replies += generate(model, cache, [question.prompt for question in questions[start : start + batch_size]])
+    texts = (tokenizer.decode(reply, skip_special_tokens=True) for reply in replies)
+    return [reply_row(question, text) for question, text in zip(questions, texts, strict=True)]
+
+
+@torch.no_grad()
+def generate(model: Any, cache: Any, prompts: list[list[int]]) -> list[list[int]]:
+    """Greedy continuations of `cache` by each prompt, with no repetition penalty."""
+    stop = model.generation_config.eos_token_id
+    stops = stop if isinstance(stop, list) else [stop]
+    branches = _Copies(model, cache, len(prompts)) if isinstance(cache, NornCache) else _SharedPrefix(model, cache)
+    replies: list[list[int]] = [[] for _ in prompts]
+    pending = dict(enumerate(prompts))
+    for _ in range(ANSWER_TOKENS):
+        tokens = branches.feed(pending).argmax(-1).tolist()
+        pending = {branch: [token] for branch, token in zip(pending, tokens, strict=True) if token not in stops}
+        if not pending:
+            break
+        for branch, (token,) in pending.items():
+            replies[branch].append(token)
+    return replies
+
+
+class _Copies:
+    """Norn's cache is small, so each branch is a row of its own."""
+
+    def __init__(self, model: Any, cache: NornCache, count: int) -> None:
+        self.model, self.cache, self.branches = model, cache.select([0] * count), list(range(count))
+
+    def feed(self, tokens: dict[int, list[int]]) -> torch.Tensor:
+        """Continues the branches named and drops the rest. Returns their next logits, [branches, vocabulary]."""
+        if list(tokens) != self.branches:
+            self.cache = self.cache.select([self.branches.index(branch) for branch in tokens])
+            self.branches = list(tokens)
+        width = max(map(len, tokens.values()))
+        padded = torch.tensor([[-1] * (width - len(row)) + row for row in tokens.values()], device=self.model.device)
+        return self.model(padded.clamp(min=0), padded >= 0, cache=self.cache, logits_to_keep=1).logits[:, -1]
+
+
+class _SharedPrefix:
+    """A donor's cache is too large to copy for each branch, so all share one row and a mask keeps them apart."""
+
+    def __init__(self, model: Any, cache: DynamicCache) -> None:
+        self.model, self.cache = model, DynamicCache([(layer.keys, layer.values) for layer in cache.layers])
+        self.prefix = cache.get_seq_length()
+        self.owners: list[int] = []  # the branch of each column after the prefix
+
+    def feed(self, tokens: dict[int, list[int]]) -> torch.Tensor:
+        device = self.model.device
+        ids = torch.tensor([token for row in tokens.values() for token in row], device=device)
+        self.owners += [branch for branch, row in tokens.items() for _ in row]
+        owners = torch.tensor(self.owners, device=device)
+        visible = (owners[:, None] == owners).tril()[-len(ids) :]  # [new columns, columns after the prefix]
+        mask = torch.zeros(len(ids), self.prefix + len(owners), dtype=self.model.dtype, device=device)
+        mask[:, self.prefix :].masked_fill_(~visible, -torch.inf)
+        return self.model(
+            ids[None],
+            attention_mask=mask[None, None],
+            position_ids=self.prefix + visible.sum(-1)[None] - 1,
+            cache=self.cache,
+            logits_to_keep=torch.tensor([len(row) for row in tokens.values()], device=device).cumsum(0) - 1,
+        ).logits[0]

@@ -1,0 +1,108 @@
+"""A measurement's JSON file: written after every reading, and resumed from when the command is run again."""
+
+import hashlib
+import json
+import shlex
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..results import write_results
+from .choices import ARMS, PRESSES
+from .tables import Row, Tables, print_tables
+
+if TYPE_CHECKING:
+    from .arms import Arms
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:12]
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+class Record:
+    """`readings[arm][key]` holds the rows of one finished piece of work."""
+
+    def __init__(self, path: Path, settings: Row, identities: dict[str, Row], summarise: Callable[..., Tables]) -> None:
+        self.path, self.settings, self.identities, self.summarise = path, settings, identities, summarise
+        self.commands: list[str] = []
+        self.readings: dict[str, dict[str, list[Row]]] = {}
+        if path.exists():
+            self._resume()
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+    def _resume(self) -> None:
+        try:
+            stored = json.loads(self.path.read_text(encoding="utf-8"))
+            settings, identities, self.commands = dict(stored["settings"]), stored["arms"], stored["commands"]
+            readings = dict(stored["readings"])
+        except (ValueError, KeyError, TypeError):
+            raise ValueError(f"{self.path} exists and was not written by norn eval; choose another --json") from None
+        for name, value in self.settings.items():
+            if settings.get(name) != value:
+                raise ValueError(
+                    f"{self.path} holds results with {name} {settings.get(name)}, and this run has {value}; "
+                    "choose another --json"
+                )
+        self.readings = {arm: rows for arm, rows in readings.items() if identities[arm] == self.identities.get(arm)}
+        if stale := [arm for arm in readings if arm not in self.readings]:
+            backup = self.scratch() / f"{digest(stored)}.json"
+            backup.write_bytes(self.path.read_bytes())
+            note(f"The model has changed: dropping {', '.join(stale)}. The earlier file is kept as {backup}")
+
+    def scratch(self) -> Path:
+        """A hidden folder beside the file, for states that save work on a rerun."""
+        folder = self.path.with_name(f".{self.path.stem}_cache")
+        folder.mkdir(exist_ok=True)
+        return folder
+
+    def lacking(self, arms: list[str], key: str) -> list[str]:
+        return [arm for arm in arms if key not in self.readings.get(arm, {})]
+
+    def add(self, arm: str, readings: dict[str, list[Row]]) -> None:
+        self.readings.setdefault(arm, {}).update(readings)
+        if (command := shlex.join(["norn", *sys.argv[1:]])) not in self.commands:
+            self.commands.append(command)
+        self.save()
+
+    def save(self) -> None:
+        arms = {arm: self.identities[arm] for arm in self.readings}
+        head = {"commands": self.commands, "settings": self.settings, "arms": arms}
+        write_results(self.path, {**head, "summary": self.summarise(self.rows()), "readings": self.readings})
+
+    def rows(self) -> list[Row]:
+        return [
+            {"arm": arm, **row}
+            for arm in ARMS + PRESSES
+            for _, rows in sorted(self.readings.get(arm, {}).items())
+            for row in rows
+        ]
+
+
+@contextmanager
+def recording(
+    path: Path | None,
+    settings: Row,
+    arms: "Arms",
+    summarise: Callable[[list[Row]], Tables],
+    plot: Callable[[Tables, Path], None],
+) -> Iterator[Record]:
+    """Prints and plots what has been measured when the block ends, even if it was interrupted."""
+    settings = {**settings, "dtype": arms.dtype, "4bit": arms.loading.four_bit}
+    if path and path.suffix == ".png":
+        raise ValueError(f"--json {path} is the name that the plot would take; end it in .json")
+    with tempfile.TemporaryDirectory() as temporary:
+        record = Record(path or Path(temporary, "results.json"), settings, arms.identities, summarise)
+        try:
+            yield record
+        finally:
+            if rows := record.rows():
+                print_tables(tables := summarise(rows))
+                if path:
+                    plot(tables, path.with_suffix(".png"))
