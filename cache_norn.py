@@ -156,6 +156,22 @@ class NornCache(Cache):
         if tokens_to_remove:
             raise ValueError("a NornCache cannot be rolled back; keep a copy from `cache.clone()` to return to")
 
+    def begin(self, model: Origin, rows: int, layers: int, device: torch.device) -> None:
+        self.origin, self.unchecked = model, False
+        self.positions = torch.zeros(rows, layers, dtype=torch.long, device=device)
+        self.system_closed = torch.zeros(rows, dtype=torch.bool, device=device)
+        self.columns = torch.zeros((), dtype=torch.long, device=device)
+
+    def adopt(self, model: Origin, device: torch.device, dtype: torch.dtype) -> None:
+        """Hands a loaded state to the model that wrote it."""
+        self.check_origin(model)
+        self.to(device, dtype).unchecked = False
+
+    def leave_inference_mode(self) -> None:
+        """What inference mode made cannot be updated outside it, and a copy can."""
+        if self.layers and (self.positions.is_inference() or self.layers[0].attention.keys.is_inference()):
+            self.apply_(torch.clone).columns = self.columns.clone()
+
     def check_origin(self, model: Origin) -> None:
         if self.origin is None:
             return
@@ -174,6 +190,8 @@ class NornCache(Cache):
     def save(self, path: str | os.PathLike, extra: dict[str, str] | None = None) -> None:
         """Writes one safetensors file, whole or not at all. `extra` comes back as the loaded cache's `.extra`."""
         path = Path(path).resolve()
+        if not path.parent.is_dir():
+            raise FileNotFoundError(f"could not write {path}: there is no folder {path.parent}")
         metadata = {
             "format": "norn-state",
             "format_version": str(STATE_FORMAT_VERSION),
@@ -194,6 +212,8 @@ class NornCache(Cache):
     @classmethod
     def load(cls, path: str | os.PathLike) -> "NornCache":
         """The model that is first given the result checks that the state is its own, and moves it to its device."""
+        if not Path(path).is_file():
+            raise FileNotFoundError(f"there is no file {path}")
         cache = cls()
         try:
             with safe_open(path, "pt") as file:

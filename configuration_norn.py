@@ -4,8 +4,8 @@ from typing import Any
 
 import transformers
 from packaging.version import Version
-from transformers import PreTrainedConfig
 
+# Before anything is taken from transformers: older versions lack the names that Norn uses.
 if Version(transformers.__version__).release < (5, 27):
     raise ImportError(
         f"Norn needs transformers 5.27 or newer, and this is {transformers.__version__}: pip install -U transformers"
@@ -57,11 +57,12 @@ _SMALLEST = {
 }
 
 
-class NornConfig(PreTrainedConfig):
+class NornConfig(transformers.PreTrainedConfig):
     """Every field is described in docs/configuration.md."""
 
     model_type = "norn"
     keys_to_ignore_at_inference = ["cache", "past_key_values"]
+    n_positions = 2**31 - 1  # the longest document. lm-eval reads this first, and so does not cut prompts short
 
     # The donor
     vocab_size: int = 49152

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, GenerationConfig, GenerationMixin
+from transformers import Cache, GenerationConfig, GenerationMixin, MaxLengthCriteria, StoppingCriteriaList
 from transformers.generation import GenerationMode
 
 from .cache_norn import NornCache
@@ -15,7 +15,37 @@ NO_ROLLBACK = (
 )
 
 
+class _RecordedStops(StoppingCriteriaList):
+    """Marks in `running` [rows] which rows have stopped."""
+
+    def __init__(self, criteria: StoppingCriteriaList, running: Tensor) -> None:
+        super().__init__(criteria)
+        self.running = running
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        stopped = super().__call__(*args, **kwargs)
+        self.running &= ~stopped
+        return stopped
+
+
 class NornGenerationMixin(GenerationMixin):
+    def _prepare_generated_length(
+        self, generation_config: GenerationConfig, has_default_max_length: bool, input_ids_length: int, **kwargs: Any
+    ) -> GenerationConfig:
+        """The default length is not cut to the donor's trained length, which the prompt may already have passed."""
+        if has_default_max_length and generation_config.max_new_tokens is None:
+            generation_config.max_new_tokens = generation_config.max_length
+        return super()._prepare_generated_length(
+            generation_config, has_default_max_length, input_ids_length=input_ids_length, **kwargs
+        )
+
+    def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> StoppingCriteriaList:
+        criteria = super()._get_stopping_criteria(*args, **kwargs)
+        for criterion in criteria:
+            if isinstance(criterion, MaxLengthCriteria):
+                criterion.max_position_embeddings = None  # nor is there cause to warn of passing it
+        return criteria
+
     def _prepare_position_ids_for_generation(self, inputs_tensor: Tensor, model_kwargs: dict[str, Any]) -> None:
         """The cache counts each row's positions."""
 
@@ -44,12 +74,38 @@ class NornGenerationMixin(GenerationMixin):
             if given is not None:
                 raise ValueError("generate was given a cache and use_cache=False; pass use_cache=True")
             return
+        fixed = kind == "static" or generation_config.compile_config is not None
+        fixed = fixed or getattr(given, "is_compileable", False)
         cache = model_kwargs["cache"] = as_norn_cache(given)
-        cache._is_user_defined = given is not None
-        cache.is_compileable = kind == "static" or generation_config.compile_config is not None
+        cache._is_user_defined, cache.is_compileable = given is not None, fixed
         copies = max(generation_config.num_beams, generation_config.num_return_sequences)
         if copies > 1 and cache.batch_size == batch_size:
             cache.batch_repeat_interleave(copies)
+
+    def _sample(
+        self,
+        input_ids: Tensor,
+        stopping_criteria: StoppingCriteriaList,
+        generation_config: GenerationConfig,
+        **kwargs: Any,
+    ) -> Any:
+        """A row that ends early is fed padding, which no later mask could take out of a cache that is kept."""
+        cache, rows = kwargs.get("cache"), len(input_ids)
+        kept = cache is not None and (cache._is_user_defined or generation_config.return_dict_in_generate)
+        if kept and rows > 1 and generation_config.eos_token_id is not None:
+            kwargs["running"] = input_ids.new_ones(rows, dtype=torch.bool)
+            stopping_criteria = _RecordedStops(stopping_criteria, kwargs["running"])
+            if kwargs["attention_mask"] is None:
+                kwargs["attention_mask"] = input_ids.new_ones(rows, generation_config._mask_length)
+        return super()._sample(
+            input_ids, stopping_criteria=stopping_criteria, generation_config=generation_config, **kwargs
+        )
+
+    def _update_model_kwargs_for_generation(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        model_kwargs = super()._update_model_kwargs_for_generation(*args, **kwargs)
+        if "running" in model_kwargs:
+            model_kwargs["attention_mask"][:, -1] = model_kwargs["running"]
+        return model_kwargs
 
     def _prefill(
         self,

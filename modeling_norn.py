@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModel, PreTrainedModel
 from transformers import initialization as init
 from transformers.activations import ACT2FN
 from transformers.modeling_layers import GenericForSequenceClassification, GradientCheckpointingLayer
@@ -23,17 +22,12 @@ from .cache_norn import LayerState, NornCache
 from .configuration_norn import NornConfig
 from .cpu_norn import fast_products
 from .generation_norn import NornGenerationMixin, as_norn_cache
-from .identity_norn import origin_of, weights_digest
+from .hub_norn import NornHubMixin
+from .identity_norn import origin_of
 from .positions_norn import Layout, NornRotary, find_system_turn, locate_tokens, plan_layout
 from .titans_hrr_layer import TitansHRR
 
 PREFILL_CHUNK = 1024  # tokens a row that a long prompt is read in
-AUTO_MAP = {
-    "AutoConfig": "configuration_norn.NornConfig",
-    "AutoModel": "modeling_norn.NornModel",
-    "AutoModelForCausalLM": "modeling_norn.NornForCausalLM",
-    "AutoModelForSequenceClassification": "modeling_norn.NornForSequenceClassification",
-}
 
 accepts_past_key_values = deprecate_kwarg("past_key_values", "6.0.0", new_name="cache")
 
@@ -71,7 +65,7 @@ class NornBlock(GradientCheckpointingLayer):
         return hidden, LayerState(attention_state, memory_state)
 
 
-class NornPreTrainedModel(PreTrainedModel):
+class NornPreTrainedModel(NornHubMixin):
     config: NornConfig
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
@@ -94,16 +88,6 @@ class NornPreTrainedModel(PreTrainedModel):
             init.copy_(module.steps, module.frequencies()[0])
         else:
             super()._init_weights(module)
-
-    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
-        self.config.auto_map = dict(AUTO_MAP)
-        prefix = "" if self.base_model is self else f"{self.base_model_prefix}."
-        weights = kwargs.get("state_dict") or self.state_dict()
-        backbone = {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name.startswith(prefix)}
-        # Quantised and offloaded weights are the ones that were loaded, and keep their id.
-        if all(tensor.is_floating_point() and not tensor.is_meta for tensor in backbone.values()):
-            self.config.weights_id = weights_digest(backbone.items())
-        super().save_pretrained(*args, **kwargs)
 
 
 class NornModel(NornPreTrainedModel):
@@ -138,7 +122,7 @@ class NornModel(NornPreTrainedModel):
             raise ValueError("Norn's fused attention has no weights to return; see cache.kept_positions(layer)")
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
-        returns_cache = cache is not None or (self.config.use_cache if use_cache is None else use_cache)
+        returns_cache = _returns_cache(self.config, cache, use_cache)
 
         hidden = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         cache = self._ready_cache(cache, hidden)
@@ -159,20 +143,15 @@ class NornModel(NornPreTrainedModel):
         )
 
     def _ready_cache(self, given: NornCache | None, hidden: Tensor) -> NornCache:
-        cache, rows, device = as_norn_cache(given), len(hidden), hidden.device
+        cache = as_norn_cache(given)
         if not cache.layers:
-            cache.origin = origin_of(self)
-            cache.positions = torch.zeros(rows, len(self.layers), dtype=torch.long, device=device)
-            cache.system_closed = torch.zeros(rows, dtype=torch.bool, device=device)
-            cache.columns = torch.zeros((), dtype=torch.long, device=device)
+            cache.begin(origin_of(self), len(hidden), len(self.layers), hidden.device)
         elif cache.unchecked:
-            cache.check_origin(origin_of(self))
-            cache.to(device, hidden.dtype).unchecked = False
-        if cache.batch_size != rows:
-            raise ValueError(f"the cache has {cache.batch_size} rows and the input has {rows}")
-        if not torch.compiler.is_compiling() and cache.columns.is_inference() and not torch.is_inference_mode_enabled():
-            cache.apply_(torch.clone)  # what inference mode made cannot be updated outside it
-            cache.columns = cache.columns.clone()
+            cache.adopt(origin_of(self), hidden.device, hidden.dtype)
+        if cache.batch_size != len(hidden):
+            raise ValueError(f"the cache has {cache.batch_size} rows and the input has {len(hidden)}")
+        if not (torch.compiler.is_compiling() or torch.is_inference_mode_enabled()):
+            cache.leave_inference_mode()
         return cache
 
     def _advance(
@@ -244,6 +223,7 @@ class NornForCausalLM(NornPreTrainedModel, NornGenerationMixin):
             "position_ids": position_ids,
         }
         wants_everything = kwargs.get("output_hidden_states") or self.config.output_hidden_states
+        returns_cache = _returns_cache(self.config, cache, use_cache)
         reads_whole = self.config.full_prefill and not (cache and cache.layers)
         if isinstance(logits_to_keep, int) and logits_to_keep and not (wants_everything or reads_whole):
             *early, inputs = _split(inputs, prefill_chunk_size or PREFILL_CHUNK, logits_to_keep)
@@ -260,8 +240,15 @@ class NornForCausalLM(NornPreTrainedModel, NornGenerationMixin):
                 labels = labels.masked_fill(position_ids.to(labels.device) == 0, -100)
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)
         return CausalLMOutputWithPast(
-            loss=loss, logits=logits, cache=outputs.cache, hidden_states=outputs.hidden_states
+            loss=loss,
+            logits=logits,
+            cache=outputs.cache if returns_cache else None,
+            hidden_states=outputs.hidden_states,
         )
+
+
+def _returns_cache(config: NornConfig, given: NornCache | None, use_cache: bool | None) -> bool:
+    return given is not None or (config.use_cache if use_cache is None else use_cache)
 
 
 def _split(inputs: dict[str, Tensor | None], size: int, last_at_least: int) -> list[dict[str, Tensor | None]]:
@@ -277,10 +264,15 @@ def _split(inputs: dict[str, Tensor | None], size: int, last_at_least: int) -> l
 
 
 class NornForSequenceClassification(GenericForSequenceClassification, NornPreTrainedModel):
-    pass
+    def __init__(self, config: NornConfig) -> None:
+        # The generic head would build its backbone through AutoModel, and ask again whether to trust this code.
+        NornPreTrainedModel.__init__(self, config)
+        self.num_labels = config.num_labels
+        self.model = NornModel(config)
+        self.score = nn.Linear(config.hidden_size, config.num_labels, bias=False)
+        self.post_init()
 
 
-AutoModel.register(NornConfig, NornModel, exist_ok=True)  # the generic head builds its backbone through AutoModel
 NornModel.register_for_auto_class("AutoModel")
 NornForCausalLM.register_for_auto_class("AutoModelForCausalLM")
 NornForSequenceClassification.register_for_auto_class("AutoModelForSequenceClassification")
