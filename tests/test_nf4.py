@@ -1,0 +1,70 @@
+import bitsandbytes as bnb
+import pytest
+import tiny
+import torch
+from transformers import BitsAndBytesConfig
+
+from norn import NornCache, NornForCausalLM
+
+
+def load_nf4(folder, dtype=torch.bfloat16):
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    return NornForCausalLM.from_pretrained(folder, quantization_config=nf4, dtype=dtype, device_map="cpu")
+
+
+@torch.no_grad()
+def test_nf4_equals_the_plain_model_with_the_rounded_weights(tiny_folder):
+    packed, plain, ids = load_nf4(tiny_folder, torch.float32), tiny.model(), tiny.ids(60)
+    linears = {name: module for name, module in packed.named_modules() if isinstance(module, bnb.nn.Linear4bit)}
+    assert len(linears) == 2 * 7 + 5
+    for name, linear in linears.items():
+        plain.get_submodule(name).weight.copy_(bnb.functional.dequantize_4bit(linear.weight, linear.weight.quant_state))
+    assert tiny.relative_error(packed(ids).logits, plain(ids).logits) < 1e-4
+
+
+@torch.no_grad()
+def test_nf4_generates_saves_and_reloads_with_gates_scorer_and_state_in_fp32(tiny_folder, tmp_path):
+    model, ids = load_nf4(tiny_folder), tiny.ids(60)
+    model.save_pretrained(tmp_path)
+    reloaded = NornForCausalLM.from_pretrained(tmp_path, device_map="cpu")
+    exact = {
+        name: tensor for name, tensor in tiny.model().state_dict().items() if ".gates." in name or ".scorer." in name
+    }
+    outs = []
+    for each in (model, reloaded):
+        torch.testing.assert_close({name: each.state_dict()[name] for name in exact}, exact, rtol=0, atol=0)
+        outs.append(each.generate(ids, max_new_tokens=8, return_dict_in_generate=True, output_logits=True))
+        assert outs[-1].cache.layers[1].memory.trace.dtype == torch.float32
+    assert reloaded.is_loaded_in_4bit
+    torch.testing.assert_close(outs[0].logits, outs[1].logits, rtol=0, atol=0)
+
+    NornForCausalLM.from_pretrained(tiny_folder)(ids).cache.save(tmp_path / "state")
+    assert reloaded(ids, cache=NornCache.load(tmp_path / "state")).cache.get_seq_length() == 120
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        load_nf4,
+        lambda folder: NornForCausalLM.from_pretrained(folder, dtype=torch.bfloat16),
+        lambda folder: NornForCausalLM.from_pretrained(folder).to(torch.bfloat16),
+    ],
+    ids=["nf4", "loaded in bf16", "cast to bf16"],
+)
+@torch.no_grad()
+def test_a_retention_of_0_9999_leaves_0_664_after_4096_tokens(load, tmp_path):
+    built = tiny.model(num_hidden_layers=1, memory_layers=[0])
+    memory = built.model.layers[0].memory
+    memory.gates.weight.zero_()
+    rate, forgetting = memory.gates.bias.chunk(2)
+    rate.fill_(-100)  # nothing is written
+    forgetting.fill_(1e-4).logit_()
+    built.save_pretrained(tmp_path)
+    model = load(tmp_path)
+    cache = model(tiny.ids(1)).cache
+    cache.layers[0].memory.trace.fill_(1)
+    model(tiny.ids(4000), cache=cache, logits_to_keep=1)
+    for token in tiny.ids(96).split(1, 1):
+        model(token, cache=cache)
+    trace = cache.layers[0].memory.trace
+    torch.testing.assert_close(trace, torch.full_like(trace, 0.664), atol=1e-3, rtol=0)
