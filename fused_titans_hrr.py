@@ -4,6 +4,10 @@ A tile is CHUNK tokens by BLOCK bins of one head, and a complex tile is a (real,
 every state is one product with a triangular matrix of retentions. Between chunks only the state is carried.
 """
 
+# Triton reads a kernel's annotations as compiler directives, so only the constants have them.
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: allow-untyped-defs
+
 from typing import Any, NamedTuple
 
 import torch
@@ -77,16 +81,20 @@ def _store_key_gradient(gradient, packed, rows, bins, dz, S: tl.constexpr):
 
 
 @triton.jit
+def _state_places(states, index, copy, bins, S: tl.constexpr):
+    place = copy * S.bins + bins
+    return states + index * (2 * S.copies * S.bins) + place, (bins < S.bins) & (place < S.copies * S.bins)
+
+
+@triton.jit
 def _load_state(states, index, copy, bins, S: tl.constexpr):
-    at = states + index * (2 * S.copies * S.bins) + (copy * S.bins + bins)
-    valid = (bins < S.bins) & (copy < S.copies)
+    at, valid = _state_places(states, index, copy, bins, S)
     return tl.load(at, valid, 0.0), tl.load(at + S.copies * S.bins, valid, 0.0)
 
 
 @triton.jit
 def _store_state(states, index, copy, bins, z, S: tl.constexpr):
-    at = states + index * (2 * S.copies * S.bins) + (copy * S.bins + bins)
-    valid = (bins < S.bins) & (copy < S.copies)
+    at, valid = _state_places(states, index, copy, bins, S)
     tl.store(at, z[0], valid)
     tl.store(at + S.copies * S.bins, z[1], valid)
 
@@ -284,7 +292,7 @@ def _launch(kernel: Any, pieces: int, sizes: Sizes, q: Tensor, *args: Any, **opt
     """One program for each block of bins, head, piece and row, on one axis: the others stop at 65,535."""
     grid = (sizes.blocks * sizes.heads * pieces * len(q),)
     with torch.cuda.device_of(q):
-        kernel[grid](q, *args, S=sizes, **{"num_warps": 4, "num_stages": 1, **options})
+        kernel[grid](q, *args, S=sizes, **{"num_warps": 4, "num_stages": 1, "enable_fp_fusion": True, **options})
 
 
 def _sweep(

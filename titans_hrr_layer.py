@@ -52,6 +52,20 @@ class MemoryState(NamedTuple):
     conv_inputs: Tensor  # [B, 3, hidden]: the last normalised inputs, oldest first; [B, 0, hidden] with no convolution
 
 
+class Prior(nn.Module):
+    """A learned state for the start of a document."""
+
+    def __init__(self, heads: int, bins: int) -> None:
+        super().__init__()
+        self.radius = nn.Parameter(torch.empty(heads, bins, dtype=torch.float32))
+        self.angle = nn.Parameter(torch.empty(heads, bins, dtype=torch.float32))
+
+    def forward(self) -> Tensor:
+        """[H, 2, 1, F]: the same in every copy."""
+        planes = self.radius.clamp(0, 2).unsqueeze(1) * torch.stack([self.angle.cos(), self.angle.sin()], 1)
+        return planes.unsqueeze(2).float()
+
+
 class Gates(nn.Module):
     """The parameters that stay in fp32: those of surprise, rate and retention, and the prior."""
 
@@ -67,8 +81,7 @@ class Gates(nn.Module):
         self.surprise_weight, self.surprise_bias = parameter(1, 2 * width), parameter(1)
         # One product gives the rate of every head, then its forgetting.
         self.weight, self.bias = parameter(2 * heads, config.hidden_size), parameter(2 * heads)
-        self.prior_radius = parameter(heads, width // 2 + 1) if config.memory_prior else None
-        self.prior_angle = parameter(heads, width // 2 + 1) if config.memory_prior else None
+        self.prior = Prior(heads, width // 2 + 1) if config.memory_prior else None
 
     def reset_parameters(self) -> None:
         heads = len(self.bias) // 2
@@ -81,9 +94,9 @@ class Gates(nn.Module):
         init.normal_(self.weight, std=self.initializer_range)
         init.normal_(self.surprise_weight, std=self.initializer_range)
         init.zeros_(self.surprise_bias)
-        if self.prior_radius is not None:
-            init.constant_(self.prior_radius, 0.1)
-            init.uniform_(self.prior_angle, -math.pi, math.pi)
+        if self.prior is not None:
+            init.constant_(self.prior.radius, 0.1)
+            init.uniform_(self.prior.angle, -math.pi, math.pi)
 
     def forward(self, x: Tensor, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Surprise, scale and retention, each fp32 [B, T, H]."""
@@ -117,7 +130,7 @@ class TitansHRR(nn.Module):
         super().__init__()
         hidden, inner = config.hidden_size, config.memory_heads * config.memory_head_dim
         self.heads, self.width, self.copies = config.memory_heads, config.memory_head_dim, config.memory_copies
-        self.unit_keys, self.has_prior = config.memory_unit_keys, config.memory_prior
+        self.unit_keys = config.memory_unit_keys
         self.in_norm = nn.RMSNorm(hidden, eps=1e-6)
         self.key_conv = nn.Parameter(torch.empty(CONV_HISTORY + 1, hidden)) if config.memory_key_conv else None
         self.q_proj = nn.Linear(hidden, inner, bias=False)
@@ -205,11 +218,7 @@ class TitansHRR(nn.Module):
     def _blank_trace(self, x: Tensor) -> Tensor:
         """The trace at the start of a document: zero, or the prior in every copy."""
         trace = x.new_zeros(len(x), self.heads, 2, self.copies, self.width // 2 + 1, dtype=torch.float32)
-        radius, angle = self.gates.prior_radius, self.gates.prior_angle
-        if radius is None or angle is None:
-            return trace
-        prior = radius.clamp(0, 2).unsqueeze(1) * torch.stack([angle.cos(), angle.sin()], 1)
-        return trace + prior.unsqueeze(2).float()
+        return trace if self.gates.prior is None else trace + self.gates.prior()
 
     def _scan_documents(
         self,
@@ -231,7 +240,7 @@ class TitansHRR(nn.Module):
         first = starts.unsqueeze(-1)
         read, trace = scan(q, k, v, retention.masked_fill(first, 0), scale, trace, self.unit_keys, False)
         read = read.masked_fill(first.unsqueeze(-1), 0)
-        if not self.has_prior:
+        if self.gates.prior is None:
             return read, trace
 
         # The recurrence is linear, so what remains of the prior is read apart and added.
