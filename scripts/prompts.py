@@ -64,6 +64,8 @@ def _mark(value: Any, controls: re.Pattern[str]) -> Any:
         return {_mark(key, controls): _mark(item, controls) for key, item in value.items()}
     if isinstance(value, list):
         return [_mark(item, controls) for item in value]
+    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):  # how Python holds bytes it could not decode
+        raise ValueError("the text is not UTF-8")
     return mark_control_tokens(value, controls)
 
 

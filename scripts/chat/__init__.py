@@ -1,0 +1,63 @@
+"""`norn chat`: a conversation in the terminal, about files if you like."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..engine.events import DEFAULT_MAX_TOKENS, Settings
+from ..files import read_text
+from ..options import Device, Dtype, FourBit, Model
+
+Files = Annotated[list[Path] | None, typer.Option("--file", help="A UTF-8 text to read first. Repeatable.")]
+MaxTokens = Annotated[int, typer.Option(min=1, help="The longest reply, reasoning included.")]
+Temperature = Annotated[float | None, typer.Option(min=0, max=2, help="0 is greedy. Default: the model's own.")]
+SamplingSeed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
+Think = Annotated[bool, typer.Option(help="Let a reasoning model think before it answers.")]
+
+
+def read_documents(paths: list[Path] | None) -> list[tuple[Path, str]]:
+    documents = [(path, read_text(path).strip("\n")) for path in paths or []]
+    for path, text in documents:
+        if not text.strip():
+            raise ValueError(f"{path} is empty")
+    return documents
+
+
+def chat(
+    model: Model,
+    files: Files = None,
+    prompt: Annotated[str | None, typer.Option(help="Print the answer to this and exit.")] = None,
+    state: Annotated[
+        Path | None, typer.Option(help="Continue from this file, and keep the conversation in it.")
+    ] = None,
+    read_only: Annotated[bool, typer.Option("--read-only", help="Leave the --state file as it is.")] = False,
+    system: Annotated[str | None, typer.Option(help="The system prompt of a new conversation.")] = None,
+    max_tokens: MaxTokens = DEFAULT_MAX_TOKENS,
+    temperature: Temperature = None,
+    seed: SamplingSeed = None,
+    think: Think = True,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    four_bit: FourBit = False,
+) -> None:
+    """Chat with a model. Only the answers go to standard output."""
+    documents = read_documents(files)
+    if prompt is not None and not prompt.strip():
+        raise ValueError("--prompt is empty")
+    if read_only and not (state and state.is_file()):
+        raise ValueError("--read-only needs a --state file that exists")
+
+    from ..engine.conversation import Conversation
+    from ..loading import load_norn, load_tokenizer
+    from .session import Session, StateFile
+
+    state_file = StateFile(state, read_only) if state else None
+    conversation = Conversation(load_norn(model, device, dtype, four_bit), load_tokenizer(model), system, think)
+    settings = Settings(max_tokens=max_tokens, temperature=temperature, seed=seed)
+    session = Session(conversation, settings, state_file)
+    session.read(documents)
+    if prompt is None:
+        session.converse()
+    else:
+        session.answer(prompt)

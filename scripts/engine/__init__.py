@@ -1,0 +1,1 @@
+"""The generation core of `norn chat`, `norn serve` and `norn duet`."""

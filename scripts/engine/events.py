@@ -1,0 +1,85 @@
+"""What a caller asks of the engine, and what it hears back."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+DEFAULT_MAX_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A sampling field left at None takes its value from the model's generation_config.json."""
+
+    max_tokens: int = DEFAULT_MAX_TOKENS
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    thinking_budget: int | None = None  # default: three quarters of max_tokens
+    tools: list[dict[str, Any]] | None = None  # calls are parsed only when there are tools
+    must_call: bool | str = False  # any tool, or the one named
+    raw: bool = False  # a plain continuation, with no reasoning or tool calls
+    trace: bool = False  # record each token's surprise
+
+
+@dataclass(frozen=True)
+class Progress:
+    read: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True)
+class Content:
+    text: str
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+    index: int
+    id: str
+
+
+Part = Reasoning | Content | ToolCall
+
+
+def text_of(parts: list[Part], kind: type[Reasoning | Content]) -> str:
+    return "".join(part.text for part in parts if isinstance(part, kind))
+
+
+@dataclass(frozen=True)
+class Done:
+    finish_reason: Literal["stop", "length"]
+    parts: list[Part]
+    prompt: list[int]
+    tokens: list[int]
+    cached_tokens: int
+    reading_seconds: float  # from submission to the first token
+    writing_seconds: float
+    surprise: list[float]  # of every token but the last, which the model has not read; empty unless traced
+
+    @property
+    def content(self) -> str:
+        return text_of(self.parts, Content)
+
+    @property
+    def reasoning(self) -> str:
+        return text_of(self.parts, Reasoning)
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
+
+
+Event = Progress | Part | Done

@@ -1,0 +1,52 @@
+"""Chooses one row's next token. Each request has its own generator, so a seed means the same in any batch."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import MinPLogitsWarper, TopPLogitsWarper
+
+from .events import Settings
+
+FALLBACKS = {"temperature": 1.0, "top_p": 1.0, "top_k": 50, "min_p": 0.0, "repetition_penalty": 1.0}  # transformers'
+GREEDY_BELOW = 1e-4
+
+
+class Sampler:
+    def __init__(self, settings: Settings, generation_config: Any) -> None:
+        def choose(name: str) -> Any:
+            values = (getattr(settings, name), getattr(generation_config, name), FALLBACKS[name])
+            return next(value for value in values if value is not None)
+
+        samples = generation_config.do_sample or settings.temperature is not None
+        self._temperature = choose("temperature") if samples else 0.0
+        self._top_k, self._repetition = choose("top_k"), choose("repetition_penalty")
+        self._warpers = [TopPLogitsWarper(choose("top_p")), MinPLogitsWarper(choose("min_p"))]
+        self._presence, self._frequency = settings.presence_penalty, settings.frequency_penalty
+        self._generator = torch.Generator()
+        if settings.seed is None:
+            self._generator.seed()
+        else:
+            self._generator.manual_seed(settings.seed % 2**64)
+
+    def pick(self, logits: Tensor, written: list[int], banned: Collection[int]) -> int:
+        """`logits` is fp32 [vocabulary] on the CPU, and is overwritten."""
+        self._penalise(logits, written)
+        logits[list(banned)] = -torch.inf
+        if self._temperature < GREEDY_BELOW:
+            return int(logits.argmax())
+        scores, tokens = logits.topk(min(self._top_k or len(logits), len(logits)))
+        scores = scores[None] / self._temperature
+        for warper in self._warpers:
+            scores = warper(None, scores)
+        return int(tokens[torch.multinomial(scores[0].softmax(0), 1, generator=self._generator)])
+
+    def _penalise(self, logits: Tensor, written: list[int]) -> None:
+        """Only the reply's own tokens count: a penalty on the prompt would punish quoting a document."""
+        if not written or (self._repetition, self._presence, self._frequency) == (1, 0, 0):
+            return
+        tokens, counts = torch.tensor(written).unique(return_counts=True)
+        seen = logits[tokens]
+        seen = torch.where(seen > 0, seen / self._repetition, seen * self._repetition)
+        logits[tokens] = seen - self._presence - self._frequency * counts

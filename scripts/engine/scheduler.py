@@ -1,0 +1,184 @@
+"""The engine: reads prompts in pieces, resumes from snapshots, and decodes every running reply as one batch."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...cache_norn import NornCache
+from ...trace_norn import trace_memory
+from .events import Done, Event, Progress, Settings
+from .reply import Reply
+from .sampling import Sampler
+from .snapshots import Snapshot, Snapshots, as_array, digest_of, snapshot_places
+
+CPU_PIECE, GPU_PIECE = 256, 1024  # tokens of a prompt read in one call
+STEPS_BETWEEN_PIECES = 8  # that running replies get while a long prompt is read
+CPU = torch.device("cpu")
+
+Emit = Callable[[Event | Exception], None]
+
+
+class Job:
+    """One request. Making one does not touch the model, and any thread may set `cancelled`."""
+
+    def __init__(self, engine: "Engine", prompt: list[int], settings: Settings, emit: Emit) -> None:
+        if not prompt:
+            raise ValueError("the prompt is empty")
+        self.prompt, self.settings, self.emit = as_array(prompt), settings, emit
+        self.reply = Reply(engine.tokenizer, prompt, settings, engine.end_tokens)
+        self.sampler = Sampler(settings, engine.model.generation_config)
+        self.places = snapshot_places(self.prompt, engine.end_tokens, engine.piece)
+        self.cancelled = False
+        self.cache: NornCache | None = None  # while the prompt is read; afterwards the job is a row of the batch
+        self.read = self.cached = 0
+        self.surprise: list[float] = []
+        self.submitted_at = self.first_token_at = perf_counter()
+
+
+class Engine:
+    """Belongs to one thread. A job with `max_tokens=0` only reads its prompt, and leaves a snapshot of it."""
+
+    def __init__(self, model: Any, tokenizer: Any, max_batch: int = 1, snapshots: int = 8) -> None:
+        self.model, self.tokenizer, self.max_batch = model, tokenizer, max_batch
+        self.snapshots = Snapshots(snapshots)
+        self.piece = CPU_PIECE if model.device.type == "cpu" else GPU_PIECE
+        ends = model.generation_config.eos_token_id
+        self.end_tokens = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
+        self.waiting: deque[Job] = deque()
+        self.reading: list[Job] = []
+        self.writing: list[Job] = []  # in the order of the rows of `_batch`
+        self._batch = NornCache()
+        self._steps_owed = 0
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [*self.writing, *self.reading, *self.waiting]
+
+    def generate(self, prompt: list[int], settings: Settings) -> Iterator[Event]:
+        """Runs one job to its end, for callers that have the engine to themselves."""
+        events: deque[Any] = deque()
+        self.waiting = deque([Job(self, prompt, settings, events.append)])
+        try:
+            while self.jobs:
+                self.step()
+                while events:
+                    yield events.popleft()
+        finally:
+            self.drop_running()
+
+    def drop_running(self) -> list[Job]:
+        """For after a step that stopped halfway. Snapshots are copies, so they stay sound."""
+        dropped = self.reading + self.writing
+        self.reading, self.writing, self._batch = [], [], NornCache()
+        return dropped
+
+    @torch.inference_mode()
+    def step(self) -> None:
+        """Makes one call of the model: a piece of one prompt, or a token for every reply."""
+        self._drop_cancelled()
+        while self.waiting and len(self.reading) + len(self.writing) < self.max_batch:
+            self.reading.append(self.waiting.popleft())
+            self._resume(self.reading[-1])
+        job = min(self.reading, key=lambda job: len(job.prompt) - job.read, default=None)
+        is_long = job is not None and len(job.prompt) - job.read > self.piece
+        if job and not (is_long and self.writing and self._steps_owed):
+            self._read_piece(job)
+            if is_long:
+                self._steps_owed = STEPS_BETWEEN_PIECES
+        elif self.writing:
+            self._write_tokens()
+            self._steps_owed = max(self._steps_owed - 1, 0)
+
+    def _drop_cancelled(self) -> None:
+        self.waiting = deque(job for job in self.waiting if not job.cancelled)
+        for job in [job for job in self.reading if job.cancelled]:
+            self.reading.remove(job)
+            if job.cache is not None:  # a client that timed out will ask again
+                self._keep(job.prompt[: job.read], job.cache)
+        self._keep_rows([row for row, job in enumerate(self.writing) if not job.cancelled])
+
+    def _resume(self, job: Job) -> None:
+        """Skips to the best snapshot. The last token is always read, for its logits; a traced job reads them all."""
+        found = None if job.settings.trace else self.snapshots.longest_prefix(job.prompt[:-1])
+        if found and found.length > job.read:
+            job.cache = found.cache.clone().to(self.model.device, self.model.dtype)
+            job.cached += found.length - job.read
+            job.read = found.length
+
+    def _read_piece(self, job: Job) -> None:
+        self._resume(job)  # another job may have read the same document meanwhile
+        # Pieces end on one grid wherever reading starts, so that a resumed run rounds as a cold one does.
+        grid = (job.read // self.piece + 1) * self.piece
+        end = min(grid, len(job.prompt), *(place for place in job.places if place > job.read))
+        cache = job.cache = job.cache or NornCache()
+        logits = self._forward([job.prompt[job.read : end].tolist()], cache, [job])
+        job.read = end
+        job.emit(Progress(end, len(job.prompt)))
+        only_reads = job.settings.max_tokens == 0
+        if end in job.places or (only_reads and end == len(job.prompt)):
+            self._keep(job.prompt[:end], cache.clone())
+        if end < len(job.prompt):
+            return
+        job.cache, job.first_token_at = None, perf_counter()
+        if only_reads or self._write(job, logits[0]):
+            self._finish(job)
+        else:
+            self._batch = NornCache.cat([self._batch, cache]) if self.writing else cache
+            self.writing.append(job)
+        self.reading.remove(job)
+
+    def _write_tokens(self) -> None:
+        logits = self._forward([job.reply.tokens[-1:] for job in self.writing], self._batch, self.writing)
+        running = []
+        for row, job in enumerate(self.writing):
+            if self._write(job, logits[row]):
+                self._keep(np.concatenate([job.prompt, as_array(job.reply.tokens[:-1])]), self._batch.select([row]))
+                self._finish(job)
+            else:
+                running.append(row)
+        self._keep_rows(running)
+
+    def _forward(self, tokens: list[list[int]], cache: NornCache, jobs: list[Job]) -> Tensor:
+        """Each row's next logits, in fp32 on the CPU."""
+        ids = torch.tensor(tokens, device=self.model.device)
+        if any(job.settings.trace for job in jobs):
+            outputs = trace_memory(self.model, ids, cache=cache)
+            for job, surprise in zip(jobs, outputs.surprise.tolist(), strict=True):
+                job.surprise += surprise if job.settings.trace else []
+        else:
+            outputs = self.model(ids, cache=cache, logits_to_keep=1)
+        return outputs.logits[:, -1].to(CPU, torch.float32)
+
+    def _write(self, job: Job, logits: Tensor) -> bool:
+        """Adds a token to the job's reply, and says whether that ended it."""
+        for part in job.reply.add(job.sampler.pick(logits, job.reply.tokens, job.reply.banned)):
+            job.emit(part)
+        return job.reply.finish_reason is not None
+
+    def _finish(self, job: Job) -> None:
+        job.emit(
+            Done(
+                finish_reason=job.reply.finish_reason or "length",
+                parts=job.reply.parts,
+                prompt=job.prompt.tolist(),
+                tokens=job.reply.tokens,
+                cached_tokens=job.cached,
+                reading_seconds=job.first_token_at - job.submitted_at,
+                writing_seconds=perf_counter() - job.first_token_at,
+                surprise=job.surprise,
+            )
+        )
+
+    def _keep(self, tokens: np.ndarray, cache: NornCache) -> None:
+        """Takes `cache` over. Snapshots wait in main memory, which is cheaper than a GPU's."""
+        self.snapshots.add(Snapshot(len(tokens), digest_of(tokens), cache.to(CPU, self.model.dtype)))
+
+    def _keep_rows(self, rows: list[int]) -> None:
+        if len(rows) < len(self.writing):
+            self._batch = self._batch.select(rows) if rows else NornCache()
+            self.writing = [self.writing[row] for row in rows]

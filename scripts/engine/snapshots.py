@@ -1,0 +1,58 @@
+"""Copies of the state, each found again by the exact tokens that it has read."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from ...cache_norn import NornCache
+
+
+class Snapshot(NamedTuple):
+    length: int
+    digest: str  # of its tokens, so that a snapshot's size does not depend on them
+    cache: NornCache
+
+
+def as_array(tokens: list[int]) -> np.ndarray:
+    return np.asarray(tokens, dtype="<i4")
+
+
+def digest_of(tokens: np.ndarray) -> str:
+    return hashlib.sha256(tokens.data).hexdigest()
+
+
+class Snapshots:
+    """Holds at most `capacity`, and drops the least recently used."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._kept: OrderedDict[str, Snapshot] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def add(self, snapshot: Snapshot) -> None:
+        self._kept[snapshot.digest] = snapshot
+        self._kept.move_to_end(snapshot.digest)
+        if len(self._kept) > self.capacity:
+            self._kept.popitem(last=False)
+
+    def longest_prefix(self, tokens: np.ndarray) -> Snapshot | None:
+        best, digest, hashed = None, hashlib.sha256(), 0
+        for length in sorted({kept.length for kept in self._kept.values() if kept.length <= len(tokens)}):
+            digest.update(tokens[hashed:length].data)
+            best, hashed = self._kept.get(digest.hexdigest(), best), length
+        if best:
+            self._kept.move_to_end(best.digest)
+        return best
+
+
+def snapshot_places(prompt: np.ndarray, end_tokens: Collection[int], piece: int) -> set[int]:
+    """After the first and the last turn, and 0, 1, 2, 4, 8... whole pieces before the end."""
+    turn_ends = (np.flatnonzero(np.isin(prompt, list(end_tokens))) + 1).tolist()
+    pieces = (len(prompt) - 1) // piece
+    gaps = [0, *(2**power for power in range(pieces.bit_length()))]
+    return {*turn_ends[:1], *turn_ends[-1:], *((pieces - gap) * piece for gap in gaps)} - {0}

@@ -1,0 +1,110 @@
+"""Reads a text, and lays what the model kept of it out as a page."""
+
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+import torch
+from tokenizers.decoders import DecodeStream
+
+from ...cache_norn import NornCache
+from ...modeling_norn import PREFILL_CHUNK
+from ...trace_norn import trace_memory
+from ..chat.terminal import reading_bar
+from ..prompts import encode_text
+
+OVERVIEW_BARS = 160
+SHADES = 10
+
+
+@dataclass
+class Reading:
+    """The arrays have one value a token."""
+
+    texts: list[str]  # empty for a token that ends inside a character
+    kept: np.ndarray  # the share of all key/value heads that hold it in a sink or slot at the end
+    surprise: np.ndarray | None  # None without memory layers, as is `strength`
+    strength: np.ndarray | None
+    window: int
+    state_bytes: int
+    memory_is_silent: bool
+
+
+class Span(NamedTuple):
+    position: int
+    text: str
+    kept_shade: int
+    strength_shade: int
+    note: str
+
+
+@torch.no_grad()
+def read(model: Any, tokenizer: Any, text: str) -> Reading:
+    ids = tokenizer.encode("") + encode_text(tokenizer, text)  # the first is the start token, if there is one
+    config, cache, traces = model.config, NornCache(), []
+    with reading_bar() as bar:
+        task = bar.add_task("", total=len(ids))
+        for chunk in torch.tensor([ids], device=model.device).split(PREFILL_CHUNK, 1):
+            if config.memory_layers:
+                traces.append(torch.cat(trace_memory(model, chunk, cache=cache)[:2]))
+            else:
+                model(chunk, cache=cache, logits_to_keep=1)
+            bar.advance(task, chunk.numel())
+    surprise, strength = torch.cat(traces, 1).cpu().numpy() if traces else (None, None)
+    held = torch.cat([cache.kept_positions(layer)[0].cpu() for layer in range(config.num_hidden_layers)])
+    kept = held[held >= 0].bincount(minlength=len(ids)) / len(held)
+    stream = DecodeStream(skip_special_tokens=False)
+    texts = [stream.step(tokenizer.backend_tokenizer, token) or "" for token in ids]
+    silent = bool(traces) and _memory_is_silent(model)
+    return Reading(texts, kept.numpy(), surprise, strength, config.sliding_window, cache.nbytes, silent)
+
+
+def render(reading: Reading, title: str, model_name: str, threshold: float) -> str:
+    count, window_start = len(reading.texts), max(len(reading.texts) - reading.window, 0)
+    facts = {
+        "Tokens": f"{count:,}",
+        "State": f"{reading.state_bytes / 1e6:.3g} MB",
+        "In the window": f"{count - window_start:,}",
+        "Older, in some head's slots": f"{np.count_nonzero(reading.kept):,} of {window_start:,}",
+    }
+    scale, darkness = None, np.zeros(count)
+    if reading.surprise is not None and reading.strength is not None:
+        facts[f"Surprise above {threshold:g}"] = f"{np.count_nonzero(reading.surprise > threshold):,}"
+        scale = np.percentile(reading.strength, [2, 98])  # a few extreme tokens would wash out the rest
+        darkness = np.interp(reading.strength, scale, [0, 1])
+
+    spans = []
+    for position, text in enumerate(reading.texts):
+        kept = reading.kept[position]
+        note = "in the window" if position >= window_start else f"kept by {kept:.0%} of heads"
+        if reading.surprise is not None and reading.strength is not None:
+            note += f", surprise {reading.surprise[position]:.2f}, write {reading.strength[position]:.2f}"
+        if text:
+            spans.append(Span(position, text, _shade(kept), _shade(darkness[position]), note))
+
+    stretches = np.array_split(np.arange(count), min(count, OVERVIEW_BARS))
+    template = jinja2.Template(files(__package__).joinpath("page.html").read_text(encoding="utf-8"), autoescape=True)
+    return template.render(
+        title=title,
+        model_name=model_name,
+        facts=facts,
+        scale=scale,
+        memory_is_silent=reading.memory_is_silent,
+        shades=SHADES,
+        bars=[(stretch[0], reading.kept[stretch].mean(), stretch[0] >= window_start) for stretch in stretches],
+        older=[span for span in spans if span.position < window_start],
+        recent=[span for span in spans if span.position >= window_start],
+    )
+
+
+def _shade(share: float) -> int:
+    return int(np.ceil(share * SHADES))
+
+
+def _memory_is_silent(model: Any) -> bool:
+    """Conversion starts every output projection at zero, and only training moves it. NF4 hides the weights."""
+    projections = [layer.memory.out_proj for layer in model.get_decoder().layers if layer.memory is not None]
+    probe = torch.randn(1, projections[0].in_features, device=model.device, dtype=model.dtype)
+    return not any(projection(probe).any() for projection in projections)

@@ -1,0 +1,78 @@
+"""`norn serve`: the OpenAI and Ollama APIs over one model."""
+
+import socket
+from dataclasses import dataclass
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..options import Device, Dtype, FourBit, Model
+
+MB = 10**6
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_batch: int = 8
+    max_queue: int = 64
+    max_prompt_tokens: int = 1_000_000
+    max_body_mb: float = 8
+    snapshot_mb: float = 1000
+
+
+@dataclass(frozen=True)
+class Access:
+    api_key: str | None = None
+    origins: tuple[str, ...] = ()
+    loopback: bool = True
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Bound and not yet listening: a taken port shows before the model loads, and no client waits on it meanwhile."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise OSError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    return listener
+
+
+def serve(
+    model: Model,
+    host: Annotated[str, typer.Option(help="Any address but loopback needs an API key.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[str | None, typer.Option(envvar="NORN_API_KEY", help="The bearer token to demand.")] = None,
+    origins: Annotated[
+        list[str] | None, typer.Option("--allow-origin", help="A web origin that may call the server. Repeatable.")
+    ] = None,
+    max_batch: Annotated[int, typer.Option(min=1, help="Requests that run together.")] = Limits.max_batch,
+    max_queue: Annotated[int, typer.Option(min=0, help="Requests that may wait; more get 429.")] = Limits.max_queue,
+    max_prompt_tokens: Annotated[int, typer.Option(min=1, help="More get 413.")] = Limits.max_prompt_tokens,
+    max_body_mb: Annotated[float, typer.Option(min=0.001, help="More get 413.")] = Limits.max_body_mb,
+    snapshot_mb: Annotated[float, typer.Option(min=0, help="RAM for states to resume from.")] = Limits.snapshot_mb,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    four_bit: FourBit = False,
+) -> None:
+    """Serve a model to OpenAI and Ollama clients."""
+    listener = bind(host, port)
+    access = Access(api_key or None, tuple(origins or ()), ip_address(listener.getsockname()[0]).is_loopback)
+    if not (access.loopback or access.api_key):
+        raise ValueError(f"other machines can reach --host {host}, so it needs a key: set NORN_API_KEY or --api-key")
+
+    from ..loading import load_norn, load_tokenizer
+    from .app import make_server
+    from .service import Service
+
+    limits = Limits(max_batch, max_queue, max_prompt_tokens, max_body_mb, snapshot_mb)
+    name = Path(model).resolve().name if Path(model).exists() else model
+    service = Service(load_norn(model, device, dtype, four_bit), load_tokenizer(model), name, limits)
+    server = make_server(service, access)
+    listener.listen()
+    address = f"[{host}]" if ":" in host else host
+    typer.echo(f"Serving {name} at http://{address}:{listener.getsockname()[1]}", err=True)
+    server.run([listener])
