@@ -1,6 +1,6 @@
 """What `generate` must do differently for a cache of fixed size."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -29,6 +29,9 @@ class _RecordedStops(StoppingCriteriaList):
 
 
 class NornGenerationMixin(GenerationMixin):
+    def init_continuous_batching(self, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError("generate_batch needs a paged cache, and Norn has its own; use generate or `norn serve`")
+
     def _prepare_generated_length(
         self, generation_config: GenerationConfig, has_default_max_length: bool, input_ids_length: int, **kwargs: Any
     ) -> GenerationConfig:

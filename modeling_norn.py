@@ -252,6 +252,8 @@ def _returns_cache(config: NornConfig, given: NornCache | None, use_cache: bool 
 
 
 def _split(inputs: dict[str, Tensor | None], size: int, last_at_least: int) -> list[dict[str, Tensor | None]]:
+    if size < 1:
+        raise ValueError(f"prefill_chunk_size must be at least 1, not {size}")
     tokens = inputs["inputs_embeds"] if inputs["input_ids"] is None else inputs["input_ids"]
     if tokens is None or tokens.shape[1] <= max(size, last_at_least):
         return [inputs]

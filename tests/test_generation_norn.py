@@ -176,6 +176,8 @@ def test_what_cannot_work_is_refused(model):
         (model, {"assistant_model": donor}, ValueError, "take rejected tokens back"),
         (donor, {"assistant_model": model}, ValueError, "take rejected tokens back"),
         (model, {"cache_implementation": "quantized"}, ValueError, "its own cache"),
+        (model, {"cache_implementation": "paged"}, ValueError, "paged cache"),
+        (model, {"prefill_chunk_size": -1}, ValueError, "prefill_chunk_size"),
         (model, {"cache": donor(ids[:, :5]).cache}, TypeError, "DynamicCache"),
         (model, {"cache": model(ids).cache}, ValueError, "at least one token"),
         (model, {"cache": model(tiny.ids(5, rows=2)).cache}, ValueError, "2 rows"),
