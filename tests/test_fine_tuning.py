@@ -72,6 +72,19 @@ def test_sft_with_packing_has_the_loss_of_the_documents_alone(tiny_folder, tmp_p
     assert trainer.train().training_loss == pytest.approx(alone.item(), rel=1e-4)
 
 
+def test_sft_trains_a_qlora_adapter(tiny_folder, tmp_path):
+    trainer = SFTTrainer(
+        load_nf4(tiny_folder),
+        SFTConfig(tmp_path, packing=True, max_steps=3, learning_rate=0.01, logging_steps=1, **QUIET),
+        train_dataset=Dataset.from_dict({"text": ["The fox ran over the hill.", "And then it ran back."]}),
+        processing_class=tiny.tokenizer(),
+        peft_config=LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"),
+    )
+    trainer.train()
+    first, _, last = (entry["loss"] for entry in trainer.state.log_history[:3])
+    assert last < first - 0.1
+
+
 def fit(model, ids, steps=3):
     optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], lr=0.02)
     model.train()
