@@ -3,11 +3,11 @@
 import json
 import os
 import pty
-import signal
 import subprocess
 import sys
 from datetime import date
 from importlib.resources import files
+from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -15,6 +15,7 @@ from serving import script
 from typer.testing import CliRunner
 
 from norn import NornCache
+from norn.scripts.chat.session import Session
 from norn.scripts.cli import app
 from norn.scripts.duet import approves
 from norn.scripts.engine import conversation as conversation_module
@@ -23,6 +24,10 @@ from norn.scripts.engine.events import Settings
 from norn.scripts.engine.scheduler import Engine
 
 TEXT = "Zoë wrote 世界.\nThe code is 4821.\n" * 30
+
+
+def interrupt(_):
+    raise KeyboardInterrupt
 
 
 @pytest.fixture
@@ -149,9 +154,6 @@ def test_a_state_that_cannot_be_written_is_refused_before_any_reading(norn, book
 
 
 def test_the_documents_are_saved_even_if_the_answer_is_interrupted(norn, book, state, monkeypatch):
-    def interrupt(_):
-        raise KeyboardInterrupt
-
     script(monkeypatch, interrupt)
     assert norn("chat", "--file", book, "--state", state, "--prompt", "Code?").exit_code == 130
     assert NornCache.load(state).get_seq_length() > len(TEXT.encode())
@@ -168,7 +170,19 @@ def test_a_state_that_another_program_wrote_meanwhile_is_not_replaced(norn, stat
     assert state.read_text() == "theirs"
 
 
-def test_at_a_terminal_ctrl_c_goes_back_to_the_prompt_and_ctrl_d_leaves(tiny_folder, book, state):
+def test_ctrl_c_drops_the_turn_and_keeps_what_was_read(monkeypatch, read):
+    script(monkeypatch, interrupt, "Yes")
+    typed = Mock(side_effect=["Dropped?", "Code?", EOFError])
+    monkeypatch.setattr("builtins.input", typed)
+    monkeypatch.setattr("sys.stdin", Mock(isatty=lambda: True))
+    conversation = Conversation(tiny.model(), tiny.tokenizer())
+    conversation.attach(TEXT)
+    Session(conversation, Settings(), None).converse()
+    assert [message["content"] for message in conversation.messages] == [f"{TEXT}\n\nCode?", "Yes"]
+    assert tiny.tokenizer().decode(read).count("4821") == TEXT.count("4821")
+
+
+def test_at_a_terminal_it_prompts_until_ctrl_d(tiny_folder, book, state):
     ours, theirs = pty.openpty()
 
     def expect(text):
@@ -182,10 +196,6 @@ def test_at_a_terminal_ctrl_c_goes_back_to_the_prompt_and_ctrl_d_leaves(tiny_fol
     ) as chat:
         os.close(theirs)
         try:
-            expect(b"> ")
-            os.write(ours, b"Dropped " * 400 + b"\n")
-            expect(b"Reading")
-            chat.send_signal(signal.SIGINT)
             expect(b"> ")
             os.write(ours, b"Code?\n")
             expect(b"raises the limit")

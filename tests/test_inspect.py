@@ -8,7 +8,7 @@ import torch
 from typer.testing import CliRunner
 
 from norn.scripts.cli import app
-from norn.scripts.inspect.page import read, render
+from norn.scripts.inspection.page import read, render
 from norn.scripts.prompts import encode_text
 from norn.trace_norn import trace_memory
 
