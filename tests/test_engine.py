@@ -109,12 +109,13 @@ def test_replies_and_short_prompts_go_on_during_a_long_prompt(model):
     engine.end_tokens = set()
     writer, _ = submit(engine, prompt_of(5), Settings(max_tokens=500))
     long, _ = submit(engine, prompt_of(2000, seed=1), GREEDY)
-    while long.read < 3 * engine.piece:
+    while long.read < 4 * engine.piece:
         engine.step()
     assert len(writer.reply.tokens) >= 2 * STEPS_BETWEEN_PIECES
     _, events = submit(engine, prompt_of(10, seed=2), GREEDY)
-    engine.step()
-    assert Progress(10, 10) in events
+    while Progress(10, 10) not in events:
+        engine.step()
+    assert long.read == 4 * engine.piece
 
 
 def test_two_questions_at_once_share_the_reading_of_their_document(model):

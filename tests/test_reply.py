@@ -57,7 +57,16 @@ def test_tags_are_content_where_they_mean_nothing(tokenizer, text, settings):
     assert said(write(tokenizer, text, **settings)) == ("", text, [])
 
 
-@pytest.mark.parametrize("body", ['{"name": "add", "argu', '{"name": 1}', '{"name": "add", "arguments": 2}', "[1]"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"name": "add", "argu',
+        '{"name": 1}',
+        '{"name": "add", "arguments": 2}',
+        "[1]",
+        '{"name": "add", "arguments": {"a": NaN}}',
+    ],
+)
 def test_a_malformed_call_is_shown_as_text(tokenizer, body):
     assert said(write(tokenizer, f"<tool_call>{body}", tools=[TOOL])) == ("", f"<tool_call>{body}", [])
 

@@ -27,9 +27,8 @@ class Reply:
         self._opener, self._closer = encode("<think>"), encode("\n</think>\n\n")
         self._call_opening = encode(_call_opening(settings.must_call))
         self._forced: deque[int] = deque()
-        self._budget = settings.thinking_budget
-        if self._budget is None:
-            self._budget = int(THINKING_SHARE * settings.max_tokens) - len(self._closer)
+        default_budget = int(THINKING_SHARE * settings.max_tokens) - len(self._closer)
+        self._budget = default_budget if settings.thinking_budget is None else settings.thinking_budget
 
         self._thinking = not settings.raw and tokenizer.decode(prompt[-PROMPT_TAIL:]).rstrip().endswith("<think>")
         self._owes_answer = self._thinking
@@ -103,7 +102,7 @@ class Reply:
         """A call that is cut short or malformed is shown as the text it was."""
         text, self._call_text = self._call_text, ""
         match {"arguments": {}, **call} if isinstance(call, dict) else None:
-            case {"name": str(name), "arguments": dict(arguments)}:
+            case {"name": str(name), "arguments": dict(arguments)} if _is_strict_json(call):
                 self._show(Content, self._answer.flush())
                 index = sum(isinstance(part, ToolCall) for part in self.parts)
                 self.parts.append(ToolCall(name, arguments, index, f"call_{uuid.uuid4().hex[:24]}"))
@@ -148,6 +147,15 @@ class _UntilStop:
     def flush(self) -> str:
         text, self._held = self._held, ""
         return text
+
+
+def _is_strict_json(value: Any) -> bool:
+    """Python's parser lets NaN and half a surrogate pair through, and clients' parsers do not."""
+    try:
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    except ValueError:
+        return False
+    return True
 
 
 def _call_opening(must_call: bool | str) -> str:

@@ -53,7 +53,7 @@ class Engine:
         self.reading: list[Job] = []
         self.writing: list[Job] = []  # in the order of the rows of `_batch`
         self._batch = NornCache()
-        self._steps_owed = 0
+        self._read_ahead = 0  # prompt tokens read at the cost of running replies, and not yet made up to them
 
     @property
     def jobs(self) -> list[Job]:
@@ -85,14 +85,11 @@ class Engine:
             self.reading.append(self.waiting.popleft())
             self._resume(self.reading[-1])
         job = min(self.reading, key=lambda job: len(job.prompt) - job.read, default=None)
-        is_long = job is not None and len(job.prompt) - job.read > self.piece
-        if job and not (is_long and self.writing and self._steps_owed):
-            self._read_piece(job)
-            if is_long:
-                self._steps_owed = STEPS_BETWEEN_PIECES
-        elif self.writing:
+        if self.writing and (job is None or self._read_ahead >= self.piece):
             self._write_tokens()
-            self._steps_owed = max(self._steps_owed - 1, 0)
+            self._read_ahead = max(self._read_ahead - self.piece // STEPS_BETWEEN_PIECES, 0)
+        elif job:
+            self._read_piece(job)
 
     def _drop_cancelled(self) -> None:
         self.waiting = deque(job for job in self.waiting if not job.cancelled)
@@ -117,6 +114,7 @@ class Engine:
         end = min(grid, len(job.prompt), *(place for place in job.places if place > job.read))
         cache = job.cache = job.cache or NornCache()
         logits = self._forward([job.prompt[job.read : end].tolist()], cache, [job])
+        self._read_ahead = self._read_ahead + end - job.read if self.writing else 0
         job.read = end
         job.emit(Progress(end, len(job.prompt)))
         only_reads = job.settings.max_tokens == 0

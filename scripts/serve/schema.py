@@ -1,6 +1,5 @@
 """What the two protocols' requests have in common. An unknown field is ignored; one we cannot honour is refused."""
 
-import json
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
@@ -12,6 +11,7 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
+from pydantic_core import from_json
 
 from ..engine.events import Settings
 from ..prompts import encode_chat
@@ -38,7 +38,7 @@ def _as_parts(value: Any) -> Any:
 
 
 def _from_json(value: Any) -> Any:
-    return json.loads(value or "{}") if isinstance(value, str) else value
+    return from_json(value or "{}") if isinstance(value, str) else value
 
 
 NO_IMAGES = "this server reads only text, and never opens a path or a URL"
