@@ -150,7 +150,7 @@ class NornCache(Cache):
         self.apply_(lambda tensor: tensor.repeat_interleave(repeats, 0))
 
     def reset(self) -> None:
-        vars(self).update(vars(NornCache()))
+        self.__dict__.update(NornCache().__dict__)
 
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove:

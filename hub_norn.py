@@ -54,6 +54,8 @@ class NornHubMixin(PreTrainedModel):
         found = ModelCard.load(path := Path(working_dir, CARD))
         if self.model_card and BLANK_CARD_SAYS in found.text:
             card = ModelCard(self.model_card.decode("utf-8-sig"))
-            card.data.tags = list(dict.fromkeys([*(card.data.tags or []), *(found.data.tags or [])]))
+            card.data["tags"] = list(
+                dict.fromkeys(tag for each in (card, found) for tag in each.data.get("tags") or ())
+            )
             card.save(path)
         return super()._upload_modified_files(working_dir, *args, **kwargs)

@@ -4,7 +4,8 @@ import hashlib
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from transformers import PreTrainedModel
 
 from .cache_norn import Origin
 
@@ -32,7 +33,7 @@ def weights_digest(named_tensors: Iterable[tuple[str, Tensor]]) -> str:
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
 
 
-def origin_of(backbone: nn.Module) -> Origin:
+def origin_of(backbone: PreTrainedModel) -> Origin:
     config = backbone.config
     # A model that was never saved has no id yet. Its weights change at every step while it trains.
     weights_id = config.weights_id or (

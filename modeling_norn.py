@@ -26,6 +26,7 @@ from .hub_norn import NornHubMixin
 from .identity_norn import origin_of
 from .positions_norn import Layout, NornRotary, find_system_turn, locate_tokens, plan_layout
 from .titans_hrr_layer import TitansHRR
+from .trace_norn import trace_memory
 
 PREFILL_CHUNK = 1024  # tokens a row that a long prompt is read in
 
@@ -127,7 +128,8 @@ class NornModel(NornPreTrainedModel):
         hidden = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         cache = self._ready_cache(cache, hidden)
         layout = self._advance(cache, input_ids, hidden, attention_mask, position_ids)
-        states, hidden_states = cache.layers or [None] * len(self.layers), []
+        states: list[Any] = cache.layers or [None for _ in self.layers]
+        hidden_states = []
         with fast_products(hidden):
             for index, layer in enumerate(self.layers):
                 if output_hidden_states:
@@ -186,13 +188,15 @@ class NornModel(NornPreTrainedModel):
     def _marker_ids(self, embeds: Tensor) -> Tensor:
         """The ids of the tokens that mark a system turn, recognised by their embeddings; -1 elsewhere."""
         ids = torch.full(embeds.shape[:2], -1, device=embeds.device)
-        for marker in (*self.config.system_start_ids, self.config.system_end_id):
-            ids.masked_fill_((embeds == self.embed_tokens(ids.new_tensor([marker])).to(embeds)).all(-1), marker)
+        for marker in {*(self.config.system_start_ids or ()), self.config.system_end_id} - {None}:
+            token = ids.new_tensor([marker])
+            ids = token.where((embeds == self.embed_tokens(token).to(embeds)).all(-1), ids)
         return ids
 
 
 class NornForCausalLM(NornPreTrainedModel, NornGenerationMixin):
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
+    trace_memory = trace_memory
 
     def __init__(self, config: NornConfig) -> None:
         super().__init__(config)
@@ -268,7 +272,7 @@ def _split(inputs: dict[str, Tensor | None], size: int, last_at_least: int) -> l
 class NornForSequenceClassification(GenericForSequenceClassification, NornPreTrainedModel):
     def __init__(self, config: NornConfig) -> None:
         # The generic head would build its backbone through AutoModel, and ask again whether to trust this code.
-        NornPreTrainedModel.__init__(self, config)
+        super(GenericForSequenceClassification, self).__init__(config)
         self.num_labels = config.num_labels
         self.model = NornModel(config)
         self.score = nn.Linear(config.hidden_size, config.num_labels, bias=False)
