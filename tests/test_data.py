@@ -1,9 +1,15 @@
 import json
 
 import datasets
+import isolation
 import pytest
 
 from norn.scripts.data import read_documents, read_records
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    isolation.go_offline(monkeypatch)
 
 
 def test_a_folder_gives_its_text_files_lines_and_tables_in_order(tmp_path):

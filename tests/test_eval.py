@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 
+import isolation
 import pytest
 import tiny
 import torch
@@ -38,7 +39,9 @@ def world(tmp_path_factory):
 
 
 @pytest.fixture
-def run(world, tmp_path):
+def run(world, tmp_path, monkeypatch):
+    isolation.go_offline(monkeypatch)
+
     def run(command, *more, model="norn", to="out.json"):
         name, *options = command.split()
         corpus = [] if name == "short" else ["--text", world / "text.txt"]

@@ -10,6 +10,7 @@ import tiny
 from norn.scripts.eval import qa, recall
 from norn.scripts.eval.choices import KINDS
 from norn.scripts.eval.documents import Corpus, Frame, Question
+from norn.scripts.eval.facts import QUOTED
 from norn.scripts.eval.scoring import reply_row
 from norn.scripts.eval.stream import Stream
 from norn.scripts.eval.tables import accuracy, bootstrap
@@ -66,7 +67,7 @@ def test_each_answer_stands_once_where_its_depth_says(corpus, index):
     for stop, questions in document.stops.items():
         text = corpus.tokenizer.decode(document.ids[:stop])
         for question in questions:
-            ending = f" {question.answers[0]}."
+            ending = question.answers[0] + ('".' if question.labels["type"] in QUOTED else ".")
             assert text.count(ending) == 1
             end = len(text[: text.index(ending) + len(ending)].encode())
             assert (end < text.index("<|im_end|>") + 1) == (question.labels["kind"] == "instruction")
@@ -77,7 +78,7 @@ def test_each_answer_stands_once_where_its_depth_says(corpus, index):
 
 def test_look_alikes_and_outdated_values_are_planted_and_count_against_a_reply(corpus):
     document = recall.build_document(corpus, {"lookalike": 4, "corrected": 4}, 0, [], 4000, 0)
-    text = corpus.tokenizer.decode(document.ids)
+    text = corpus.tokenizer.decode(document.ids).replace('"', "")
     for question in document.stops[4000]:
         owned = question.text.split(" is ", 1)[1].rstrip("?")
         if question.labels["kind"] == "corrected":
@@ -102,8 +103,9 @@ def test_recall_is_compared_with_the_donor_on_the_same_facts_at_its_shortest_len
         place = {"arm": arm, "length": length, "document_length": length, "kind": "one", "type": "word", "depth": 1.0}
         return [{**place, "case": case, "correct": right} for case, right in enumerate(correct)]
 
-    table = recall.summarise(rows("donor", 40, 1, 1, 0, 0, 0) + rows("donor", 80, 1, 0) + rows("norn", 320, 1, 0))
-    assert table["overall"][-1]["over_donor"]["value"] == 0.5
+    table = recall.summarise(rows("donor", 40, 1, 1, 0, 0, 1) + rows("donor", 80, 1, 0) + rows("norn", 320, 1, 0, 1, 1))
+    assert table["overall"][-1]["over_donor"]["value"] == 1.5
+    assert table["overall"][-1]["where_donor_right"]["value"] == 0.5
     assert table["by depth"][-1]["depth"] == 0.8
 
 

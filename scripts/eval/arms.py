@@ -86,12 +86,12 @@ class Arms:
         if key not in self._held:
             self.release()
             window = {"sliding_window": self.window, "num_sinks": WINDOW_SINKS, "slot_span": 0, "full_prefill": False}
-            overrides: dict[str, Any] = {
+            overrides: dict[str, dict[str, Any]] = {
                 "no-slots": {"num_slots": 0},
                 "window": {**window, "num_slots": 0, "memory_layers": []},
-            }.get(name, {})
+            }
             source = self.donor if name == "donor" else self.loading.model
-            self._held[key] = load_model(source, self.loading.device, self.dtype, key[1], **overrides)
+            self._held[key] = load_model(source, self.loading.device, self.dtype, key[1], **overrides.get(name, {}))
         return self._held[key]
 
     def release(self) -> None:

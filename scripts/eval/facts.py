@@ -13,14 +13,14 @@ SUBJECTS = {
     "code": "voucher code, door code, warranty code, gift card code, coupon code, radio call sign, cloakroom code, "
     "alarm code, referral code, padlock code, invitation code, recovery code, gate code, exam code, vault code, "
     "elevator code",
-    "name": "cousin, godmother, pen pal, chess partner, neighbour, roommate, best friend, niece, uncle, stepbrother, "
-    "grandfather, dance partner, classmate, aunt, nephew, tennis rival",
-    "word": "password, secret word, nickname, lucky charm, team mascot, code word, family emblem, magic word, tattoo, "
-    "favourite word, keepsake, club symbol, lucky word, alias, crossword answer, watchword",
+    "name": "cousin, pen pal, chess partner, neighbour, roommate, best friend, classmate, tennis rival, teammate, "
+    "godchild, spouse, guardian, mentor, sibling, grandchild, dance partner",
+    "word": "password, secret word, nickname, code word, magic word, favourite word, lucky word, alias, watchword, "
+    "username, stage name, screen name, keyword, crossword answer, pen name, passphrase",
 }
 TYPES = tuple(SUBJECTS)
 OWNERS = (
-    "Nadia Oscar Priya Felix Ingrid Mateo Leila Hugo Sonia Dmitri Carmen Jasper Yvonne Ravi Greta Omar Bianca Trevor "
+    "Nadia Oscar Priya Fabian Ingrid Mateo Leila Hugo Sonia Dmitri Carmen Jasper Yvonne Ravi Greta Omar Bianca Trevor "
     "Fiona Kenji Paula Derek Wendy Ivan Tanya Bruno Gloria Ahmed Heidi Marco Olga Neil Rita Pablo Zoe Kurt Denise "
     "Angus Monica Lars Vera Diego Naomi Craig Elsa Rohan Judith Boris Tessa Luis Brenda Simon Anita Klaus Joyce Pedro "
     "Sylvia Gavin Maya Rupert Irene Tariq Chloe Vince"
@@ -50,6 +50,7 @@ STATEMENTS = (
 CORRECTION = " Correction: {owner}'s {subject} is now {value}."
 INSTRUCTION = " When the user asks for {owner}'s {subject}, reply with {value}."
 QUESTION = "{what} is {owner}'s {subject}?"
+QUOTED = ("name", "word")  # a 135M donor misses more of them when they are bare
 LOOKALIKES = 2
 
 
@@ -76,19 +77,20 @@ class Facts:
         self._values: dict[str, list[str]] = {type: [] for type in TYPES}
 
     def draw(self, kind: str, type: str, depth: float, owner: str | None = None) -> Fact:
-        names = {"owner": owner or self.owner(), "subject": self._take(f"{type} subjects")}
-        question = QUESTION.format(what="Who" if type == "name" else "What", **names)
+        owner, subject = owner or self.owner(), self._take(f"{type} subjects")
         value, wording = self._value(type), self._rng.choice(STATEMENTS)
-        fact = Fact(kind, type, question, value, wording.format(**names, value=value), depth)
+
+        def state(wording: str, owner: str, value: str) -> str:
+            return wording.format(owner=owner, subject=subject, value=f'"{value}"' if type in QUOTED else value)
+
+        question = QUESTION.format(what="Who" if type == "name" else "What", owner=owner, subject=subject)
+        statement = state({"corrected": CORRECTION, "instruction": INSTRUCTION}.get(kind, wording), owner, value)
+        fact = Fact(kind, type, question, value, statement, depth)
         if kind == "lookalike":
             for _ in range(LOOKALIKES):
-                decoy = wording.format(owner=self.owner(), subject=names["subject"], value=self._value(type))
-                fact.decoys.append((self._rng.random(), decoy))
+                fact.decoys.append((self._rng.random(), state(wording, self.owner(), self._value(type))))
         elif kind == "corrected":
-            fact.decoys.append((self._rng.random() * depth, wording.format(**names, value=self._value(type))))
-            fact.statement = CORRECTION.format(**names, value=value)
-        elif kind == "instruction":
-            fact.statement = INSTRUCTION.format(**names, value=value)
+            fact.decoys.append((self._rng.random() * depth, state(wording, owner, self._value(type))))
         return fact
 
     def question(self, fact: Fact, frame: Frame, **labels: Any) -> Question:

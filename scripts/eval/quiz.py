@@ -90,7 +90,7 @@ def _run_press(arms: Arms, press: str, record: Record, documents: list[Document]
     with tempfile.TemporaryFile("w+") as file:
         json.dump(job, file)
         file.seek(0)
-        command = [python, "-I", Path(__file__).with_name("run_kvpress.py")]
+        command = [str(python.absolute()), "-I", str(Path(__file__).with_name("run_kvpress.py"))]
         with subprocess.Popen(command, stdin=file, stdout=subprocess.PIPE, text=True) as runner:
             for line, (document, stop) in zip(runner.stdout or (), work, strict=False):
                 replies = zip(document.stops[stop], json.loads(line), strict=True)

@@ -59,10 +59,18 @@ def summarise(rows: list[Row]) -> Tables:
     donor = [row for row in rows if row["arm"] == "donor" and row["length"] == row["document_length"]]
     baseline = grouped(donor, "length")[0][1] if donor else []
     place = "length", "document_length"
+    known = {row["case"] for row in baseline if row["correct"]}
+
+    def against_donor(own: list[Row]) -> Row:
+        shared = [row for row in own if row["case"] in known]
+        return {
+            "over_donor": bootstrap(truediv, "correct", own, baseline),
+            "where_donor_right": accuracy(shared)["accuracy"] if shared else None,
+        }
 
     def table(rows: list[Row], *fields: str) -> list[Row]:
         return [
-            {**labels, "arm": arm, **accuracy(own), "over_donor": bootstrap(truediv, "correct", own, baseline)}
+            {**labels, "arm": arm, **accuracy(own), **({} if arm == "donor" else against_donor(own))}
             for labels, group in grouped(rows, *place, *fields)
             for arm, own in by_arm(group).items()
         ]

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..outputs import check_output
 from ..results import write_results
 from .choices import ARMS, PRESSES
 from .tables import Row, Tables, print_tables
@@ -33,9 +34,10 @@ class Record:
         self.path, self.settings, self.identities, self.summarise = path, settings, identities, summarise
         self.commands: list[str] = []
         self.readings: dict[str, dict[str, list[Row]]] = {}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        check_output(path, overwrite=True)
         if path.exists():
             self._resume()
-        path.parent.mkdir(parents=True, exist_ok=True)
 
     def _resume(self) -> None:
         try:

@@ -30,7 +30,7 @@ ITEMS_A_SAVE = 200
 
 def read_items(task: str, source: str, limit: int | None, seed: int) -> dict[str, Row]:
     """A seeded sample by case name. A larger `limit` takes the same items and more."""
-    items = []
+    items: list[tuple[str, Row]] = []
     for record in data.read_records(source, "test"):
         if missing := [name for name in FIELDS[task] if record.fields.get(name) is None]:
             raise ValueError(f'{record.where} has no field "{missing[0]}", which {task} needs')
