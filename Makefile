@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint types
+.PHONY: gpu demo test lint types
 
 demo: .venv/core models/norn-135m
 	$(BIN)/python -m norn.scripts.demo models/norn-135m
@@ -12,6 +12,14 @@ models/norn-135m: $(wildcard *.py) weights/norn-135m.safetensors | .venv/core
 
 test: lint types models/norn-135m
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests -n 2 --dist loadfile
+
+# The kernels' tests, then the speed tables. It needs an NVIDIA GPU and a CUDA build of torch.
+gpu: .venv/dev
+	$(BIN)/python -c "import torch; torch.cuda.init()"
+	$(BIN)/pip install --quiet --editable ".[bench]"
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/test_fused_titans_hrr.py tests/test_scan_titans_hrr.py -n 8 -k "not compiles"
+	$(BIN)/norn bench kernel --device cuda --json results/bench-kernel-gpu.json
+	$(BIN)/norn bench model --preset v20-5b --device cuda --rounds 3 --json results/bench-model-gpu.json
 
 lint: .venv/dev
 	$(BIN)/ruff check .
