@@ -3,14 +3,83 @@ from typing import Annotated
 
 import typer
 
+from ..eval.choices import names, numbers
 from ..options import Device, Dtype, FourBit, Json, Model
 
 app = typer.Typer(no_args_is_help=True)
+
+SECTIONS = ("short", "long", "batch", "nf4", "llama.cpp")
+
+Rounds = Annotated[int, typer.Option(min=1, help="Turns that each contender takes; slow measurements take fewer.")]
+Compile = Annotated[bool, typer.Option("--compile/--no-compile", help="Also time the contenders that torch.compile.")]
 
 
 @app.callback()
 def bench() -> None:
     """Measure speed and memory."""
+
+
+@app.command("kernel")
+def time_scan(
+    lengths: Annotated[
+        str | None, typer.Option(help="Tokens.", show_default="64,512,4096; on a GPU also 16384,65536")
+    ] = None,
+    batches: Annotated[str | None, typer.Option(help="Rows.", show_default="1; on a GPU 1,8")] = None,
+    heads: Annotated[int, typer.Option(min=1, help="Heads of the converted form.")] = 8,
+    width: Annotated[int, typer.Option(min=2, help="Head width of the converted form.")] = 128,
+    copies: Annotated[int, typer.Option(min=1, help="Copies of the converted form.")] = 8,
+    rounds: Rounds = 5,
+    compile: Compile = True,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    json: Json = None,
+) -> None:
+    """The scan beside its peers: as published, and as converted models run it."""
+    token_counts = numbers("--lengths", lengths) if lengths else None
+    row_counts = numbers("--batches", batches) if batches else None
+    if copies > width // 2 + 1:
+        raise ValueError(f"--copies must not exceed the {width // 2 + 1} frequency bins of --width {width}")
+    from .reports import report_kernel
+    from .scan_peers import Form
+
+    converted = Form(heads, width, copies, unit_keys=True, packed=True)
+    report_kernel(converted, token_counts, row_counts, rounds, compile, device, dtype, json)
+
+
+@app.command("model")
+def time_model(
+    model: Annotated[str | None, typer.Argument(help="A Norn folder or Hub name.", show_default=False)] = None,
+    preset: Annotated[str | None, typer.Option(help="Instead of MODEL: v20-5b or v20-9b, with random weights.")] = None,
+    donor: Annotated[str | None, typer.Option(help="Its folder or Hub name.", show_default="the model's own")] = None,
+    sections: Annotated[
+        str | None, typer.Option(help=f"Some of {', '.join(SECTIONS)}. They add to the results in --json.")
+    ] = None,
+    lengths: Annotated[str | None, typer.Option(help="Long prompts, in tokens.", show_default="512 to 131072")] = None,
+    read_up_to: Annotated[
+        int | None,
+        typer.Option(min=1, help="Past this, only Norn's decoding is timed.", show_default="32768; on a GPU 65536"),
+    ] = None,
+    tokens: Annotated[int, typer.Option(min=1, help="Tokens decoded in each turn.")] = 12,
+    gguf: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="The donor, for llama.cpp's llama-bench.")
+    ] = None,
+    rounds: Rounds = 5,
+    compile: Compile = True,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    json: Json = None,
+) -> None:
+    """A model beside its donor through `generate`: prefill, decoding and the largest batch."""
+    if (model is None) == (preset is None):
+        raise ValueError("give either MODEL or --preset")
+    chosen = names("--sections", sections, SECTIONS) if sections else [*SECTIONS[: None if gguf else -1]]
+    if "llama.cpp" in chosen and not gguf:
+        raise ValueError("the llama.cpp section needs the donor as a GGUF file; pass --gguf")
+    token_counts = numbers("--lengths", lengths) if lengths else None
+    from .reports import Subject, plan_for, report_model
+
+    plan = plan_for(device, token_counts, read_up_to, rounds, tokens, compile)
+    report_model(Subject(model, preset, donor, device, dtype), chosen, plan, gguf, json)
 
 
 @app.command()
