@@ -8,6 +8,7 @@ every state is one product with a triangular matrix of retentions. Between chunk
 # ruff: noqa: ANN001, ANN201, ANN202
 # mypy: allow-untyped-defs
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,8 @@ except ImportError as error:
     raise ImportError("Norn's GPU kernels need Triton: pip install triton") from error
 
 CHUNK = tl.constexpr(32)
-ENOUGH_PROGRAMS = 512  # time is split into segments until a sweep has this many
+BLOCK = tl.constexpr(16)
+ENOUGH_PROGRAMS = 1024  # time is split into segments until a sweep has this many
 SEGMENT_CHUNKS = 16  # at least; shorter segments would not repay the launch that summarises them
 
 
@@ -103,7 +105,7 @@ def _store_state(states, index, copy, bins, z, S: tl.constexpr):
 def _locate(pieces, S: tl.constexpr):
     """This program's bins [1, BLOCK], its row of B * H in 64 bits, and which of `pieces` it takes."""
     program = tl.program_id(0)
-    bins = program % S.blocks * S.block + tl.arange(0, S.block)[None, :]
+    bins = program % S.blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
     head, rest = program // S.blocks % S.heads, program // (S.blocks * S.heads)
     return bins, (rest // pieces).to(tl.int64) * S.heads + head, rest % pieces
 
@@ -158,7 +160,7 @@ def sweep_kernel(
     bins, row, piece = _locate((segments - 1 if SUMMARISE else segments) * S.copies, S)
     segment, copy = piece // S.copies, piece % S.copies
     chunks = tl.cdiv(length, CHUNK)
-    real, imag = tl.zeros((1, S.block), tl.float32), tl.zeros((1, S.block), tl.float32)
+    real, imag = tl.zeros((1, BLOCK), tl.float32), tl.zeros((1, BLOCK), tl.float32)
     retained = tl.full((), 1.0, tl.float32)
     if not SUMMARISE:
         real, imag = _load_state(first, row, copy, bins, S)
@@ -196,7 +198,7 @@ def read_kernel(q, k, v, retention, scale, edges, y, length, S: tl.constexpr):
     bins, row, chunk = _locate(chunks, S)
     rows = _chunk_rows(row, chunk, length, S)
     size, before, _, between, _ = _gates(retention, scale, rows, length - chunk * CHUNK, S)
-    zero = tl.zeros((CHUNK, S.block), tl.float32)
+    zero = tl.zeros((CHUNK, BLOCK), tl.float32)
     read = zero, zero
     for copy in range(S.copies):
         rotated = _rotate(bins, copy, S)
@@ -220,7 +222,7 @@ def backward_kernel(
     bins, row, chunk = _locate(chunks, S)
     rows = _chunk_rows(row, chunk, length, S)
     size, before, after, between, _ = _gates(retention, scale, rows, length - chunk * CHUNK, S)
-    zero = tl.zeros((CHUNK, S.block), tl.float32)
+    zero = tl.zeros((CHUNK, BLOCK), tl.float32)
     d_query, d_key, d_value, d_retention = (zero, zero), (zero, zero), (zero, zero), zero
     for copy in range(S.copies):
         key_bins = bins if KEYS else _rotate(bins, copy, S)
@@ -255,7 +257,7 @@ def step_kernel(q, k, v, retention, scale, state, new_state, y, S: tl.constexpr,
     only = tl.arange(0, 1)
     rows = row, only, only == 0
     keep, size = tl.load(retention + row), tl.load(scale + row)
-    zero = tl.zeros((GROUP, S.block), tl.float32)
+    zero = tl.zeros((GROUP, BLOCK), tl.float32)
     read = zero, zero
     for group in range(0, S.copies, GROUP):
         copy = group + tl.arange(0, GROUP)[:, None]
@@ -274,7 +276,6 @@ class Sizes(NamedTuple):
     width: int
     bins: int
     copies: int
-    block: int  # bins a program
     blocks: int
     softness: float  # of unit keys; 0 without them
     precision: str  # of the products inside a chunk; the carried state is always fp32
@@ -283,16 +284,15 @@ class Sizes(NamedTuple):
     def of(cls, q: Tensor, state: Tensor, softness: float) -> "Sizes":
         heads, width = q.shape[2:]
         copies, bins = state.shape[-2:]
-        block = 16 if bins <= 48 else 32
         precision = "tf32x3" if q.dtype == torch.float32 else "tf32"
-        return cls(heads, width, bins, copies, block, triton.cdiv(bins, block), softness, precision)
+        return cls(heads, width, bins, copies, triton.cdiv(bins, BLOCK.value), softness, precision)
 
 
 def _launch(kernel: Any, pieces: int, sizes: Sizes, q: Tensor, *args: Any, **options: Any) -> None:
     """One program for each block of bins, head, piece and row, on one axis: the others stop at 65,535."""
     grid = (sizes.blocks * sizes.heads * pieces * len(q),)
     with torch.cuda.device_of(q):
-        kernel[grid](q, *args, S=sizes, **{"num_warps": 4, "num_stages": 1, "enable_fp_fusion": True, **options})
+        kernel[grid](q, *args, S=sizes, **{"num_warps": 2, "num_stages": 1, "enable_fp_fusion": True, **options})
 
 
 def _sweep(
@@ -346,8 +346,12 @@ class _FusedScan(torch.autograd.Function):
         dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
         d_gates = scale.new_empty(*scale.shape, sizes.blocks, 2)
         args = (q, k, v, retention, scale, edges, dy, d_edges, dq, dk, dv, d_gates, length)
-        for keys, values in [(True, True)] if sizes.copies == 1 else [(True, False), (False, True)]:
-            _launch(backward_kernel, triton.cdiv(length, CHUNK.value), sizes, *args, KEYS=keys, VALUES=values)
+        launch = partial(_launch, backward_kernel, triton.cdiv(length, CHUNK.value), sizes, *args)
+        if sizes.copies == 1:
+            launch(KEYS=True, VALUES=True)
+        else:  # two warps would spill registers
+            launch(KEYS=True, VALUES=False, num_warps=4)
+            launch(KEYS=False, VALUES=True, num_warps=4)
         return None, d_state, dq, dk, dv, *d_gates.sum(3).unbind(-1)
 
 

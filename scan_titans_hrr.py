@@ -39,6 +39,10 @@ def unpack(packed: Tensor) -> Tensor:
     return torch.complex(packed[..., :bins], F.pad(packed[..., bins:], (1, 1 - width % 2)))
 
 
+def unit(z: Tensor) -> Tensor:
+    return z * (z.real.square() + z.imag.square() + SOFTNESS).rsqrt()
+
+
 def _build_tables(width: int, copies: int, device: torch.device) -> Tables:
     bins = width // 2 + 1
     place = torch.arange(width, device="cpu")
@@ -142,8 +146,7 @@ def chunked(
         return unpack(packed.transpose(1, 2).float())
 
     def wrapped(z: Tensor) -> Tensor:
-        if unit_keys:
-            z = z * (z.real.square() + z.imag.square() + SOFTNESS).rsqrt()
+        z = unit(z) if unit_keys else z
         return torch.cat([z, z[..., : state.shape[-2] - 1]], -1)
 
     query, key, value = wrapped(spectrum(q)), wrapped(spectrum(k)), spectrum(v * scale.unsqueeze(-1))

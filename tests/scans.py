@@ -4,6 +4,7 @@ import torch
 from tiny import relative_error
 
 from norn.scan_titans_hrr import loop
+from norn.scripts.bench import kernel
 
 NAMES = ("reads", "state", "dq", "dk", "dv", "d retention", "d scale", "d state")
 
@@ -56,13 +57,4 @@ def token_by_token(step):
 
 
 def saved_bytes(path, tensors):
-    """What the forward pass keeps for the backward pass."""
-    storages = {}
-
-    def keep(tensor):
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        path(*(x.clone().requires_grad_() for x in tensors), True)
-    return sum(storages.values())
+    return kernel.saved_bytes(lambda: path(*(x.clone().requires_grad_() for x in tensors), True))
