@@ -224,7 +224,7 @@ def backward_kernel(
     size, before, after, between, _ = _gates(retention, scale, rows, length - chunk * CHUNK, S)
     zero = tl.zeros((CHUNK, BLOCK), tl.float32)
     d_query, d_key, d_value, d_retention = (zero, zero), (zero, zero), (zero, zero), zero
-    for copy in range(S.copies):
+    for copy in tl.range(S.copies, disable_licm=True):  # hoisted loads would spill registers
         key_bins = bins if KEYS else _rotate(bins, copy, S)
         value_bins = bins if VALUES else _rotate(bins, -copy, S)
         edge = _load_state(edges, row * chunks + chunk, copy, value_bins, S)

@@ -25,7 +25,7 @@ KERNELS = torch.version.cuda is not None and find_spec("triton") is not None
 class Tables(NamedTuple):
     forward: Tensor  # [D, D]: x @ forward is rfft(x), packed
     inverse: Tensor  # [D, D]: packed @ inverse is the irfft
-    index: Tensor  # packed[index] * sign is [[re, im], [-im, re]] of bins 0 to F + R - 2, wrapping around
+    places: Tensor  # packed[places] * sign is [[re, im], [-im, re]] of bins 0 to F + R - 2, wrapping around
     sign: Tensor
 
 
@@ -54,9 +54,9 @@ def _build_tables(width: int, copies: int, device: torch.device) -> Tables:
     real = torch.arange(bins + copies - 1, device="cpu") % bins
     has_imag = 2 * real % width != 0  # all but the DC and Nyquist bins
     imag, one = (real + bins - 1) * has_imag, torch.ones_like(real)
-    index, sign = torch.cat([real, imag, imag, real]), torch.cat([one, one * has_imag, -one * has_imag, one])
+    places, sign = torch.cat([real, imag, imag, real]), torch.cat([one, one * has_imag, -one * has_imag, one])
     forward, inverse, sign = (table.float().contiguous().to(device) for table in (forward, inverse, sign))
-    return Tables(forward, inverse, index.to(device), sign)
+    return Tables(forward, inverse, places.to(device), sign)
 
 
 _TABLES: dict[tuple[int, int, torch.device], Tables] = {}
@@ -75,7 +75,8 @@ def _tables(width: int, copies: int, device: torch.device) -> Tables:
 
 def without_autocast(device: torch.device) -> AbstractContextManager:
     """Entering torch.autocast costs as much as several small ops, so it is entered only to switch it off."""
-    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
+    enabled = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if enabled else nullcontext()
 
 
 def to_spectrum(x: Tensor) -> Tensor:
@@ -125,8 +126,8 @@ def step(
     """One token in real arithmetic, which compiles, and in few ops, which is what eager decoding pays for."""
     batch, _, heads, width = q.shape
     copies, bins = state.shape[-2:]
-    _, _, index, sign = _tables(width, copies, q.device)
-    z = (torch.cat([q, k, v]).reshape(-1, width).index_select(1, index) * sign).view(3, batch, heads, 2, 2, -1)
+    _, _, places, sign = _tables(width, copies, q.device)
+    z = (torch.cat([q, k, v]).reshape(-1, width).index_select(1, places) * sign).view(3, batch, heads, 2, 2, -1)
     value = z[2, :, :, 0, :, None, None, :bins]
     if unit_keys:
         z = z * (z * z).sum(3, keepdim=True).add_(SOFTNESS).rsqrt_()

@@ -43,7 +43,7 @@ def _bench(gguf: Path, rounds: int, flash: Sequence[int], prompt: int, depth: in
 
 
 def _row(measure: str, length: int, test: dict[str, Any], seconds: list[float]) -> Row:
-    settings = {key: test[key] for key in ("build_number", "model_type", "type_k", "flash_attn", "n_threads")}
+    settings = {key: test[key] for key in ("build_commit", "model_type", "type_k", "flash_attn", "n_threads")}
     return {"measure": measure, "contender": "llama.cpp", "length": length, **summary(seconds), "settings": settings}
 
 

@@ -3,7 +3,7 @@
 import json
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -104,7 +104,9 @@ def _earlier_results(path: Path | None, setting: dict[str, Any]) -> dict[str, An
 
 
 def _sections(subject: Subject, chosen: Sequence[str], plan: model.Plan, gguf: Path | None) -> Iterator[model.Row]:
-    runs = {**model.SECTIONS, "llama.cpp": partial(llama_cpp.run, gguf)} if gguf else model.SECTIONS
+    runs: dict[str, Callable[[Pair, model.Plan], Iterator[model.Row]]] = dict(model.SECTIONS)
+    if gguf:
+        runs["llama.cpp"] = partial(llama_cpp.run, gguf)
     for four_bit in (False, True):
         if not (sections := [name for name in chosen if (name == "nf4") == four_bit]):
             continue
