@@ -190,3 +190,9 @@ def test_20000_identical_tokens_stay_finite_in_fp16(settings, forgetting):
     output[:, -8:].float().mean().backward()
     assert output.any()
     assert all(x.isfinite().all() for x in (output, *state, *(weight.grad for weight in memory.parameters())))
+
+
+def test_it_runs_on_the_meta_device():
+    with torch.device("meta"):
+        output, _ = fresh()(torch.empty(2, 5, HIDDEN))
+    assert output.shape == (2, 5, HIDDEN)
