@@ -9,12 +9,10 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import initialization as init
 
 from .configuration_norn import NornConfig
-from .positions_norn import BLOCK, EMPTY, Block, Layout, Step, as_bias
-
-MAX_SCORE_IN_TOKENS = 2**29  # keeps every priority between EMPTY and PINNED
+from .positions_norn import BLOCK, EMPTY, POSITION_RANGE, Bank, Layout, Step, as_bias
+from .scorer_norn import SlotScorer
 
 
 class Entries(NamedTuple):
@@ -32,9 +30,11 @@ class Entries(NamedTuple):
 
     def take(self, index: Tensor) -> "Entries":
         """`index` is [B, H or 1, M]."""
-        index = index.expand(-1, self.keys.shape[1], -1)
-        wide = index[..., None].expand(-1, -1, -1, self.keys.shape[-1])
-        return Entries(self.keys.gather(2, wide), self.values.gather(2, wide), self.priority.gather(2, index))
+        rows, heads, count = self.priority.shape
+        # Copying whole vectors by a flat index is several times faster on a CPU than `gather`.
+        index = index + torch.arange(0, rows * heads * count, count, device=index.device).view(rows, heads, 1)
+        flat = index.flatten()
+        return Entries(*(tensor.flatten(0, 2).index_select(0, flat).unflatten(0, index.shape) for tensor in self))
 
     def put_(self, index: Tensor, new: "Entries") -> None:
         wide = index[..., None].expand_as(new.keys)
@@ -110,31 +110,6 @@ def _attend_with_mass(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Te
     return out, mass[..., : q.shape[2]]
 
 
-class SlotScorer(nn.Module):
-    """The log of what a token will be worth to each key/value head once it has left the window.
-
-    Choosing slots has no gradient, so the weights are buffers: `norn convert` fits them and fine-tuning leaves them.
-    """
-
-    def __init__(self, config: NornConfig) -> None:
-        super().__init__()
-        size, heads = config.scorer_size, config.num_key_value_heads
-        self.hidden_weight = nn.Buffer(torch.empty(size, config.hidden_size))
-        self.hidden_bias = nn.Buffer(torch.empty(size))
-        self.score_weight = nn.Buffer(torch.empty(heads, size))
-        self.score_bias = nn.Buffer(torch.empty(heads))
-
-    def reset_parameters(self) -> None:
-        """Unfitted scores are all equal, so the slots keep the latest tokens."""
-        for buffer in self.buffers():
-            init.zeros_(buffer)
-
-    def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):
-            hidden = F.silu(F.linear(x.to(self.hidden_weight.dtype), self.hidden_weight, self.hidden_bias))
-            return F.linear(hidden, self.score_weight, self.score_bias)
-
-
 class NornRMSNorm(nn.Module):
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
@@ -149,7 +124,7 @@ class NornAttention(nn.Module):
     def __init__(self, config: NornConfig) -> None:
         super().__init__()
         self.config = config
-        self.head_dim, self.horizon, self.dropout = config.head_dim, config.slot_horizon, config.attention_dropout
+        self.head_dim, self.dropout = config.head_dim, config.attention_dropout
         query_size, key_size = config.num_attention_heads * self.head_dim, config.num_key_value_heads * self.head_dim
         self.q_proj = nn.Linear(config.hidden_size, query_size, bias=config.attention_bias)
         self.k_proj = nn.Linear(config.hidden_size, key_size, bias=config.attention_bias)
@@ -159,19 +134,25 @@ class NornAttention(nn.Module):
         self.k_norm = NornRMSNorm(self.head_dim, config.rms_norm_eps) if config.qk_norm else None
         self.scorer = SlotScorer(config) if config.num_slots else None
 
-    def forward(self, x: Tensor, layout: Layout, state: Entries | None) -> tuple[Tensor, Entries]:
+    def forward(
+        self, x: Tensor, layout: Layout, state: Entries | None, remarks: Tensor | None
+    ) -> tuple[Tensor, Entries, Tensor]:
+        """`remarks` [B, W] are the remark scores of the tokens in the ring. Returns the output and both anew."""
         q, k, v = self.project(x)
-        new = Entries(layout.rotation(k), v, self._priority(x, layout, heads=k.shape[1]))
-        if state is not None and state.keys.dtype != v.dtype:
+        priority, new_remarks = self._score(x, layout, heads=k.shape[1])
+        new = Entries(layout.rotation(k), v, priority)
+        attends_to_all = self.config.full_prefill and state is None
+        if state is None or remarks is None:
+            state, remarks = new.blank(layout.window + layout.bank_size), new_remarks.new_zeros(len(x), layout.window)
+        elif state.keys.dtype != v.dtype:
             state = Entries(state.keys.to(v.dtype), state.values.to(v.dtype), state.priority)
         if layout.step is None:
-            out, next_state = self._read_blocks(q, new, layout, state)
+            out, state, remarks = self._read_blocks(q, new, new_remarks, layout, state, remarks)
         else:
-            next_state = state or new.blank(layout.window + layout.bank_size)
-            out = _read_step(q, new, layout, layout.step, next_state)
-        if self.config.full_prefill and state is None:
+            out = self._read_step(q, new, new_remarks, layout, layout.step, state, remarks)
+        if attends_to_all:
             out = self.attend_to_all(layout.rotation(q), new.keys, v, layout)
-        return self.o_proj(out.transpose(1, 2).flatten(2)), next_state
+        return self.o_proj(out.transpose(1, 2).flatten(2)), state, remarks
 
     def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Unrotated queries, keys and values, [B, heads, T, D]."""
@@ -194,57 +175,74 @@ class NornAttention(nn.Module):
             visible = visible & (documents[..., None] == documents[:, None])
         return F.scaled_dot_product_attention(q, k, v, as_bias(visible[:, None], q.dtype), enable_gqa=True)
 
-    def _priority(self, x: Tensor, layout: Layout, heads: int) -> Tensor:
+    def _score(self, x: Tensor, layout: Layout, heads: int) -> tuple[Tensor, Tensor]:
         if self.scorer is None:
-            return layout.base_priority.expand(-1, heads, -1)
-        score = (self.scorer(x.detach()).float() * self.horizon).clamp_(-MAX_SCORE_IN_TOKENS, MAX_SCORE_IN_TOKENS)
-        return torch.addcmul(layout.base_priority, score.long().mT, layout.score_weight)
+            return layout.base_priority.expand(-1, heads, -1), x.new_zeros(x.shape[:2], dtype=torch.float32)
+        lifetime, remarks = self.scorer(x)
+        return layout.base_priority.add(lifetime, alpha=POSITION_RANGE), remarks
 
-    def _read_blocks(self, q: Tensor, new: Entries, layout: Layout, state: Entries | None) -> tuple[Tensor, Entries]:
-        if state is None:
-            ring, bank = new.blank(0), new.blank(layout.bank_size)
-        else:
-            ring, bank = state.span(0, layout.window), state.span(layout.window)
-        outs = []
-        pieces = (tensor.split(BLOCK, 2) for tensor in (q, layout.rotation(q), *new))
-        for block, block_q, rotated_q, *block_new in zip(layout.blocks, *pieces, strict=True):
-            recent = ring.span(0, block.window_bias.shape[2] - block_q.shape[2]).join(Entries(*block_new))
-            far, bank = _admit(block_q, recent, bank, block)
-            near = Part(rotated_q, recent, block.window_bias[:, None])
-            outs.append(attend(near, far, self.dropout * self.training))
-            ring = recent.take(block.ring_sources[:, None]).where(block.ring_filled[:, None])
-        return torch.cat(outs, 2), ring.join(bank)
+    def _for_bank(self, leavers: Entries, remarks: Tensor, bank: Bank) -> Entries:
+        """Tokens that leave the window, with the rotation and the final priority that they have in the bank."""
+        priority = leavers.priority
+        if self.scorer is not None:
+            priority = priority.add(self.scorer.remark_lifetime(remarks, bank.followers), alpha=POSITION_RANGE)
+        return Entries(bank.key_rotation(leavers.keys), leavers.values, priority)
+
+    def _read_blocks(
+        self, q: Tensor, new: Entries, new_remarks: Tensor, layout: Layout, state: Entries, remarks: Tensor
+    ) -> tuple[Tensor, Entries, Tensor]:
+        ring, bank, outs = state.span(0, layout.window), state.span(layout.window), []
+        pieces = [new_remarks.split(BLOCK, 1), *(tensor.split(BLOCK, 2) for tensor in (q, layout.rotation(q), *new))]
+        for block, block_remarks, block_q, rotated_q, *block_new in zip(layout.blocks, *pieces, strict=True):
+            in_use = block.window_bias.shape[2] - block_q.shape[2]
+            recent = ring.span(0, in_use).join(Entries(*block_new))
+            remarks = torch.cat([remarks[:, :in_use], block_remarks], 1)
+            far = None
+            if block.bank is not None:
+                leavers = self._for_bank(recent.take(block.bank.followers[:, None, :, 0]), remarks, block.bank)
+                far, bank = _admit(block_q, leavers, bank, block.bank)
+            outs.append(attend(Part(rotated_q, recent, block.window_bias[:, None]), far, self.dropout * self.training))
+            ring = recent.take(block.ring_sources[:, None])
+            remarks = remarks.gather(1, block.ring_sources)
+            if block.ring_filled is not None:
+                ring, remarks = ring.where(block.ring_filled[:, None]), remarks * block.ring_filled
+        return torch.cat(outs, 2), ring.join(bank), remarks
+
+    def _read_step(
+        self, q: Tensor, new: Entries, new_remarks: Tensor, layout: Layout, step: Step, state: Entries, remarks: Tensor
+    ) -> Tensor:
+        """Updates `state` and `remarks` in place."""
+        far, window = None, layout.window
+        if step.bank is not None or layout.mask is not None:
+            leaver = state.take(step.place)
+        if step.bank is not None:
+            candidate = self._for_bank(leaver, remarks, step.bank)
+            weakest, spot = state.priority[:, :, window:].min(2, keepdim=True)
+            admitted = (candidate.priority > weakest) & step.bank.leaves[:, None]
+            # A candidate that is turned away lands on its own place, which is overwritten below.
+            state.put_(torch.where(admitted, spot + window, step.place), candidate)
+            bank = state.span(window, window + step.bank.visible.shape[2])
+            far = Part(step.bank.query_rotation(q), bank, step.bank.visible[:, None])
+        if layout.mask is not None:
+            new = new.where(layout.mask[:, None], leaver)
+            new_remarks = new_remarks.where(layout.mask, remarks.gather(1, step.place[:, 0]))
+        state.put_(step.place, new)
+        remarks.scatter_(1, step.place[:, 0], new_remarks)
+        return attend(
+            Part(layout.rotation(q), state.span(0, step.window_bias.shape[2]), step.window_bias[:, None]), far
+        )
 
 
-def _admit(q: Tensor, recent: Entries, bank: Entries, block: Block) -> tuple[Part | None, Entries]:
-    """What each query of a block sees beyond its window, and the bank after the block."""
-    if block.bank is None:
-        return None, bank
-    size = bank.priority.shape[2]
-    leavers = recent.take(block.bank.leavers[:, None])
-    candidates = bank.join(leavers._replace(keys=block.bank.key_rotation(leavers.keys)))
+def _admit(q: Tensor, leavers: Entries, held: Entries, bank: Bank) -> tuple[Part, Entries]:
+    """What each query of a block sees beyond its window, and what the bank holds after the block."""
+    size = held.priority.shape[2]
+    candidates = held.join(leavers)
     order = candidates.priority.argsort(dim=2, descending=True)
     candidates = candidates.take(order)
-    present = block.bank.visible[:, None].take_along_dim(order[:, :, None], 3)  # [B, H, C, S + C], best first
+    present = bank.visible[:, None].expand(-1, order.shape[1], -1, -1)
+    present = present.gather(3, order[:, :, None].expand_as(present))  # [B, H, C, S + C], best first
     visible = present & (present.cumsum(3, dtype=torch.int32) <= size)
     kept = visible[:, :, -1]
     best = (~kept).byte().argsort(dim=2, stable=True)[..., :size]
-    far = Part(block.bank.query_rotation(q), candidates, as_bias(visible, q.dtype))
+    far = Part(bank.query_rotation(q), candidates, as_bias(visible, q.dtype))
     return far, candidates.take(best).where(kept.gather(2, best))
-
-
-def _read_step(q: Tensor, new: Entries, layout: Layout, step: Step, state: Entries) -> Tensor:
-    far = None
-    if step.bank is not None or layout.mask is not None:
-        leaver = state.take(step.place)
-    if step.bank is not None:
-        weakest, spot = state.priority[:, :, layout.window :].min(2, keepdim=True)
-        admitted = (leaver.priority > weakest) & step.bank.leaves[:, None]
-        # A leaver that is turned away lands on its own place, which is overwritten below.
-        target = torch.where(admitted, spot + layout.window, step.place)
-        state.put_(target, leaver._replace(keys=step.bank.key_rotation(leaver.keys)))
-        bank = state.span(layout.window, layout.window + step.bank.visible.shape[2])
-        far = Part(step.bank.query_rotation(q), bank, step.bank.visible[:, None])
-    state.put_(step.place, new if layout.mask is None else new.where(layout.mask[:, None], leaver))
-    near = Part(layout.rotation(q), state.span(0, step.window_bias.shape[2]), step.window_bias[:, None])
-    return attend(near, far)

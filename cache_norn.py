@@ -18,10 +18,12 @@ from .positions_norn import EMPTY, POSITION_RANGE
 from .titans_hrr_layer import MemoryState
 
 STATE_FORMAT_VERSION = 1
+IN_FP32 = (".trace", ".remarks")  # whatever the model's dtype
 
 
 class LayerState(NamedTuple):
     attention: Entries
+    remarks: Tensor  # fp32 [B, W], see scorer_norn.py
     memory: MemoryState | None
 
 
@@ -81,7 +83,8 @@ class NornCache(Cache):
         """Every tensor that has a row for each sequence, by its name in a saved state."""
         named = {"positions": self.positions, "system_closed": self.system_closed}
         for index, layer in enumerate(self.layers):
-            for part, state in layer._asdict().items():
+            named[f"layers.{index}.remarks"] = layer.remarks
+            for part, state in (("attention", layer.attention), ("memory", layer.memory)):
                 fields = {} if state is None else state._asdict()
                 named |= {f"layers.{index}.{part}.{field}": tensor for field, tensor in fields.items()}
         return named
@@ -93,17 +96,17 @@ class NornCache(Cache):
             attention = Entries(*(named[f"layers.{index}.attention.{field}"] for field in Entries._fields))
             names = [f"layers.{index}.memory.{field}" for field in MemoryState._fields]
             memory = MemoryState(*(named[name] for name in names)) if names[0] in named else None
-            self.layers.append(LayerState(attention, memory))
+            self.layers.append(LayerState(attention, named[f"layers.{index}.remarks"], memory))
 
     def apply_(self, change: Callable[[Tensor], Tensor]) -> "NornCache":
         self._set_tensors({name: change(tensor) for name, tensor in self.tensors().items()})
         return self
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "NornCache":
-        """Moves this cache to a model's device and dtype. The memory's trace stays in fp32."""
+        """Moves this cache to a model's device and dtype."""
         self._set_tensors(
             {
-                name: tensor.to(device, dtype if tensor.is_floating_point() and not name.endswith(".trace") else None)
+                name: tensor.to(device, dtype if tensor.is_floating_point() and not name.endswith(IN_FP32) else None)
                 for name, tensor in self.tensors().items()
             }
         )
@@ -189,25 +192,13 @@ class NornCache(Cache):
 
     def save(self, path: str | os.PathLike, extra: dict[str, str] | None = None) -> None:
         """Writes one safetensors file, whole or not at all. `extra` comes back as the loaded cache's `.extra`."""
-        path = Path(path).resolve()
-        if not path.parent.is_dir():
-            raise FileNotFoundError(f"could not write {path}: there is no folder {path.parent}")
         metadata = {
             "format": "norn-state",
             "format_version": str(STATE_FORMAT_VERSION),
             "origin": json.dumps(self.origin and self.origin._asdict()),
             "extra": json.dumps(self.extra if extra is None else extra),
         }
-        named = {name: tensor.detach().contiguous() for name, tensor in self.tensors().items()}
-        with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as scratch:
-            partial = Path(scratch, "state")
-            try:
-                save_file({**named, "columns": self.columns}, partial, metadata)
-            except SafetensorError as error:
-                raise OSError(f"could not write {path}: {error}") from None
-            with partial.open("rb+") as file:
-                os.fsync(file.fileno())
-            partial.replace(path)
+        write_tensors(path, {**self.tensors(), "columns": self.columns}, metadata)
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> "NornCache":
@@ -232,3 +223,19 @@ class NornCache(Cache):
             raise ValueError(f"{path} is truncated, or is not a Norn state: {error}") from None
         cache.origin, cache.unchecked = origin and Origin(**origin), True
         return cache
+
+
+def write_tensors(path: str | os.PathLike, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    """Writes a safetensors file, whole or not at all."""
+    path = Path(path).resolve()
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"could not write {path}: there is no folder {path.parent}")
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as scratch:
+        partial = Path(scratch, "partial")
+        try:
+            save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, partial, metadata)
+        except SafetensorError as error:
+            raise OSError(f"could not write {path}: {error}") from None
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)

@@ -93,7 +93,7 @@ class NornConfig(transformers.PreTrainedConfig):
     num_sinks: int = 4
     num_slots: int = 512
     slot_span: int = 0
-    slot_horizon: int = 131072
+    slot_horizon: int = 2**21
     scorer_size: int = 64
     system_start_ids: list[int] | None = None
     system_end_id: int | None = None

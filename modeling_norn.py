@@ -17,7 +17,7 @@ from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
-from .attention_norn import NornAttention, NornRMSNorm, SlotScorer
+from .attention_norn import NornAttention, NornRMSNorm
 from .cache_norn import LayerState, NornCache
 from .configuration_norn import NornConfig
 from .cpu_norn import fast_products
@@ -25,6 +25,7 @@ from .generation_norn import NornGenerationMixin, as_norn_cache
 from .hub_norn import NornHubMixin
 from .identity_norn import origin_of
 from .positions_norn import Layout, NornRotary, find_system_turn, locate_tokens, plan_layout
+from .scorer_norn import SlotScorer
 from .titans_hrr_layer import TitansHRR
 from .trace_norn import trace_memory
 
@@ -55,15 +56,15 @@ class NornBlock(GradientCheckpointingLayer):
         self.mlp = NornMLP(config)
 
     def forward(self, hidden: Tensor, layout: Layout, state: LayerState | None) -> tuple[Tensor, LayerState]:
-        attention_state, memory_state = state or (None, None)
+        entries, remarks, memory_state = state or (None, None, None)
         x = self.input_layernorm(hidden)
-        attended, attention_state = self.self_attn(x, layout, attention_state)
+        attended, entries, remarks = self.self_attn(x, layout, entries, remarks)
         hidden = hidden + attended
         if self.memory is not None:
             recalled, memory_state = self.memory(x, memory_state, layout.mask, layout.starts, layout.step is not None)
             hidden = hidden + (recalled if layout.fade_in is None else recalled * layout.fade_in)
         hidden = hidden + self.mlp(self.post_attention_layernorm(hidden))
-        return hidden, LayerState(attention_state, memory_state)
+        return hidden, LayerState(entries, remarks, memory_state)
 
 
 class NornPreTrainedModel(NornHubMixin):

@@ -15,11 +15,14 @@ from .configuration_norn import NornConfig
 
 BLOCK = 128  # queries that attend together; each also pays for its block's other keys
 
-# A priority is one int64: rank * 2^31 + position. Ties so go to the later token, and the position can be read back.
+# A priority is one int64: (position + lifetime) * 2^31 + position.
+# Ties so go to the later token, and the position can be read back.
 POSITION_RANGE = 2**31
 PINNED = 2**62
 EMPTY = -(2**62)
 
+LOOK_AHEAD = 12  # tokens, its own included, whose scores decide whether a token is part of a remark
+EXACT_SHARE = 0.5  # of `slot_span`, over which the bank keeps true positions
 TURN = 2**48  # fixed-point steps in a full circle
 
 
@@ -70,6 +73,11 @@ class Tokens(NamedTuple):
         return self.before[:, :-1]
 
 
+def host_can_read(tensor: Tensor) -> bool:
+    """Whether branching on it is free: no wait for a GPU, and no break in a compiled graph."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
+
+
 def count_since(flags: Tensor, starts: Tensor | None, carried: Tensor) -> Tensor:
     """[B, T + 1] flags set before each token and after the last, counted on from `carried` or from the latest start."""
     counts = torch.cat([carried[:, None], flags.long()], 1).cumsum(1)
@@ -81,7 +89,7 @@ def count_since(flags: Tensor, starts: Tensor | None, carried: Tensor) -> Tensor
 def locate_tokens(carried: Tensor, length: int, mask: Tensor | None, starts: Tensor | None, fresh: bool) -> Tokens:
     real = carried.new_ones(len(carried), length) if mask is None else mask
     longest = 0 if fresh else None
-    if carried.device.type == "cpu" and not torch.compiler.is_compiling():
+    if host_can_read(carried):
         longest = int(carried.max())
     return Tokens(mask, starts, count_since(real, starts, carried), longest)
 
@@ -102,7 +110,7 @@ class Bank(NamedTuple):
 
     query_rotation: Rotation
     key_rotation: Rotation  # turns the key that each token pushes out of the window to its place in the bank
-    leavers: Tensor  # [B, C] where that key is, among the ring's keys followed by the block's
+    followers: Tensor  # [B, C, LOOK_AHEAD] where that token and the next are, among the ring's and then the block's
     leaves: Tensor  # [B, C] false where no key is pushed out
     visible: Tensor  # block: [B, C, S + C], which candidates each query may rank; step: a bias [B, 1, <= S]
 
@@ -111,8 +119,8 @@ class Block(NamedTuple):
     """How up to BLOCK tokens meet the window, which is a ring: position p is kept in place p % W."""
 
     window_bias: Tensor  # [B, C, ring places in use + C]
-    ring_sources: Tensor  # [B, W] what each place holds afterwards, indexed as `Bank.leavers`
-    ring_filled: Tensor  # [B, W]
+    ring_sources: Tensor  # [B, W] what each place holds afterwards, indexed as `Bank.followers`
+    ring_filled: Tensor | None  # [B, W]; None if the host knows that every place is
     bank: Bank | None  # None while nothing can have left the window
 
 
@@ -130,8 +138,7 @@ class Layout(NamedTuple):
     mask: Tensor | None
     starts: Tensor | None
     rotation: Rotation
-    score_weight: Tensor  # [B, 1, T]: priority = base_priority + score_weight * the score in tokens
-    base_priority: Tensor
+    base_priority: Tensor  # [B, 1, T], of a token with no lifetime
     fade_in: Tensor | None  # [B, T, 1] the share of the document that is beyond the window
     blocks: list[Block]
     step: Step | None
@@ -157,7 +164,6 @@ def plan_layout(rotary: NornRotary, tokens: Tokens, system: Tensor | None, dtype
         mask=tokens.mask,
         starts=tokens.starts,
         rotation=rotary(positions, dtype),
-        score_weight=(~pinned * POSITION_RANGE)[:, None],
         base_priority=(torch.where(pinned, PINNED, positions * POSITION_RANGE) + positions)[:, None],
         fade_in=fade_in,
         blocks=[_plan_block(rotary, tokens, first, dtype) for first in blocks],
@@ -169,8 +175,14 @@ def _bank_rotations(rotary: NornRotary, positions: Tensor, dtype: torch.dtype) -
     """The bank has its own positions, which keep the tokens' order and never pass `slot_span`."""
     window, span = rotary.config.sliding_window, rotary.config.slot_span
     leaving = (positions - window).clamp(min=0)
-    compressed = leaving * span // (leaving + span).clamp(min=1)
+    exact = int(span * EXACT_SHARE)
+    beyond, room = (leaving - exact).clamp(min=0), span - exact
+    compressed = leaving - beyond + beyond * room // (beyond + room).clamp(min=1)
     return rotary(compressed + window, dtype), rotary(compressed - leaving, dtype, scaled=False)
+
+
+def _look_ahead(window: int, device: torch.device) -> Tensor:
+    return torch.arange(LOOK_AHEAD, device=device).clamp(max=window - 1)
 
 
 def _plan_step(rotary: NornRotary, tokens: Tokens, dtype: torch.dtype) -> Step:
@@ -181,7 +193,8 @@ def _plan_step(rotary: NornRotary, tokens: Tokens, dtype: torch.dtype) -> Step:
     place, bank = positions % window, None
     if held > window:
         leaves = positions >= window if tokens.mask is None else (positions >= window) & tokens.mask
-        bank = Bank(*_bank_rotations(rotary, positions, dtype), place, leaves, bias[..., window:])
+        followers = (positions[..., None] + _look_ahead(window, positions.device)) % window
+        bank = Bank(*_bank_rotations(rotary, positions, dtype), followers, leaves, bias[..., window:])
     return Step(bias[..., :window], place[..., None], bank)
 
 
@@ -220,8 +233,10 @@ def _plan_block(rotary: NornRotary, tokens: Tokens, first: int, dtype: torch.dty
         order = torch.arange(-bank_size, size, device=positions.device)  # the bank's tokens arrived before any query
         present = torch.cat([order[:bank_size] + bank_size < length_before - window, leaves], 1)
         visible = (order <= order[bank_size:, None]) & present[:, None] & with_cached(bank_size)
-        leavers = find(positions - window, real_so_far - 1 - window)
-        bank = Bank(*_bank_rotations(rotary, positions, dtype), leavers, leaves, visible)
+        ahead = _look_ahead(window, positions.device) - window
+        followers = find(*((count[..., None] + ahead).flatten(1) for count in (positions, real_so_far - 1)))
+        bank = Bank(*_bank_rotations(rotary, positions, dtype), followers.view(-1, size, LOOK_AHEAD), leaves, visible)
 
     kept = ring_positions(length_after)
-    return Block(as_bias(near, dtype), find(kept, real_so_far[:, -1:] - (length_after - kept)), kept >= 0, bank)
+    filled = None if host_can_read(kept) and (kept >= 0).all() else kept >= 0
+    return Block(as_bias(near, dtype), find(kept, real_so_far[:, -1:] - (length_after - kept)), filled, bank)

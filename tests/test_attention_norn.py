@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import tiny
 import torch
@@ -12,10 +14,17 @@ def plain_attention(attention, rotary, x):
     config = attention.config
     window, span = config.sliding_window, config.slot_span
     q, k, v = (tensor[0] for tensor in attention.project(x))
-    priority = attention.scorer(x)[0] + torch.arange(x.shape[1])[:, None] / config.slot_horizon
+    scorer, (lifetimes, remarks) = attention.scorer, attention.scorer(x)
+
+    @functools.cache
+    def priority(j, head):
+        ahead = remarks[0, [j + min(offset, window - 1) for offset in range(12)]]
+        remark = (ahead @ scorer.remark_weight + scorer.remark_bias).sigmoid() * config.slot_horizon
+        return j + int(lifetimes[0, head, j]) + int(remark)
 
     def compressed(position):
-        return position * span // (position + span) if span else 0
+        half = span // 2
+        return position if position <= half else half + (position - half) * half // position
 
     def logit(query, key, distance):
         return rotary(torch.tensor([[distance]]), x.dtype)(query[None, None, None]).flatten() @ key / len(key) ** 0.5
@@ -25,7 +34,7 @@ def plain_attention(attention, rotary, x):
         shared = head // (len(q) // len(k))
         for t in range(x.shape[1]):
             gone = list(range(t - window + 1))
-            ranked = sorted(gone[config.num_sinks :], key=lambda j: (priority[j, shared], j), reverse=True)
+            ranked = sorted(gone[config.num_sinks :], key=lambda j: (priority(j, shared), j), reverse=True)
             distances = {j: t - j for j in range(len(gone), t + 1)}
             for j in gone[: config.num_sinks] + ranked[: config.num_slots]:
                 distances[j] = window + compressed(t - window) - compressed(j)
@@ -42,8 +51,8 @@ def test_blocks_follow_the_plain_rule_with_and_without_gradients(span):
     layout = plan_layout(backbone.rotary_emb, tokens, None, x.dtype, step=False)
     with torch.no_grad():
         expected = plain_attention(attention, backbone.rotary_emb, x)
-        assert tiny.relative_error(attention(x, layout, None)[0], expected) < 1e-5
-    assert tiny.relative_error(attention(x, layout, None)[0], expected) < 1e-5
+        assert tiny.relative_error(attention(x, layout, None, None)[0], expected) < 1e-5
+    assert tiny.relative_error(attention(x, layout, None, None)[0], expected) < 1e-5
 
 
 @torch.no_grad()

@@ -20,7 +20,7 @@ BACKBONE = {
     "bos_token_id": None,
     "eos_token_id": 2,
 }
-CACHE = {"sliding_window": 8, "num_sinks": 2, "num_slots": 6, "slot_span": 16, "slot_horizon": 4096, "scorer_size": 8}
+CACHE = {"sliding_window": 8, "num_sinks": 2, "num_slots": 6, "slot_span": 16, "slot_horizon": 200, "scorer_size": 8}
 MEMORY = {"memory_heads": 2, "memory_head_dim": 16, "memory_copies": 2}
 
 

@@ -1,0 +1,52 @@
+"""Decides which tokens get a slot, by giving each a lifetime: for how many tokens it deserves to be kept."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import initialization as init
+
+from .configuration_norn import NornConfig
+from .positions_norn import LOOK_AHEAD
+from .scan_titans_hrr import without_autocast
+
+
+class SlotScorer(nn.Module):
+    """A lifetime has two parts: what a key/value head will want from the token, and whether it is part of a remark.
+
+    A remark is a statement that stands out from its text, and so may be asked about much later. Its first words rarely
+    show it, so that part waits until the token leaves the window, and then also weighs the tokens that followed.
+
+    Choosing slots has no gradient, so the weights are buffers: `norn convert` fits them and fine-tuning leaves them.
+    """
+
+    def __init__(self, config: NornConfig) -> None:
+        super().__init__()
+        self.horizon = config.slot_horizon
+        size, scores = config.scorer_size, config.num_key_value_heads + 1
+        self.hidden_weight = nn.Buffer(torch.empty(size, config.hidden_size, dtype=torch.float32))
+        self.hidden_bias = nn.Buffer(torch.empty(size, dtype=torch.float32))
+        self.score_weight = nn.Buffer(torch.empty(scores, size, dtype=torch.float32))
+        self.score_bias = nn.Buffer(torch.empty(scores, dtype=torch.float32))
+        self.remark_weight = nn.Buffer(torch.empty(LOOK_AHEAD, dtype=torch.float32))
+        self.remark_bias = nn.Buffer(torch.empty(1, dtype=torch.float32))
+
+    def reset_parameters(self) -> None:
+        """Unfitted lifetimes are all equal, so the slots keep the latest tokens."""
+        for buffer in self.buffers():
+            init.zeros_(buffer)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each head's part of the lifetime [B, H, T], and each token's remark score [B, T]."""
+        with without_autocast(x.device):
+            hidden = F.silu(F.linear(x.detach().to(self.hidden_weight.dtype), self.hidden_weight, self.hidden_bias))
+            scores = F.linear(hidden, self.score_weight, self.score_bias).float()
+        return self._lifetime(scores[..., :-1]).mT, scores[..., -1]
+
+    def remark_lifetime(self, remarks: Tensor, followers: Tensor) -> Tensor:
+        """[B, 1, C], from remark scores [B, N] and the places among them [B, C, LOOK_AHEAD] of each token's own on."""
+        scores = remarks.gather(1, followers.flatten(1)).view(followers.shape)
+        return self._lifetime((scores * self.remark_weight).sum(2) + self.remark_bias)[:, None]
+
+    def _lifetime(self, score: Tensor) -> Tensor:
+        """Exponential in the score, with a soft limit so that a full bank still admits new tokens."""
+        return score.sigmoid().mul_(self.horizon).long()
