@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: gpu demo test lint types
+.PHONY: weights gpu demo test lint types
 
 demo: .venv/core models/norn-135m
 	$(BIN)/python -m norn.scripts.demo models/norn-135m
@@ -38,3 +38,8 @@ types: .venv/dev
 .venv/dev: .venv/core
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
+
+# Refits weights/. TEXT lists files and folders of text; docs/converting.md gives those behind the shipped file.
+weights: .venv/core
+	$(BIN)/norn convert HuggingFaceTB/SmolLM2-135M-Instruct models/norn-135m --overwrite \
+		$(addprefix --text ,$(TEXT)) --calibration-tokens 131072 --save-weights weights/norn-135m.safetensors

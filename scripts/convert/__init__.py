@@ -1,0 +1,51 @@
+"""`norn convert`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..options import Device, Dtype, Overwrite, Seed
+
+
+def convert(
+    donor: Annotated[str, typer.Argument(help="A Llama, Mistral, Qwen2 or Qwen3 model: folder or Hub name.")],
+    out: Annotated[Path, typer.Argument(help="The Norn repository to write.")],
+    window: Annotated[int | None, typer.Option(min=1, help="Latest tokens kept.", show_default="512")] = None,
+    slots: Annotated[int | None, typer.Option(min=0, help="Older tokens kept, by worth.", show_default="512")] = None,
+    sinks: Annotated[int | None, typer.Option(min=0, help="First tokens kept.", show_default="4")] = None,
+    cache_budget: Annotated[
+        str | None, typer.Option(help="Size the window and slots to this cache in bfloat16, such as 200MB.")
+    ] = None,
+    memory_type: Annotated[str, typer.Option(help="The kind of memory layer.")] = "hrr",
+    text: Annotated[
+        list[str] | None, typer.Option(help="Calibrate on this file, folder or data set. Repeatable.")
+    ] = None,
+    calibration_tokens: Annotated[int, typer.Option(min=1, help="More fit better and take longer.")] = 32768,
+    weights: Annotated[
+        Path | None, typer.Option(help="Take the added weights from this file, and fit nothing.")
+    ] = None,
+    save_weights: Annotated[Path | None, typer.Option(help="Also write the added weights alone to this file.")] = None,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    four_bit: Annotated[
+        bool, typer.Option("--4bit", help="Write calibration text in NF4. The saved weights stay the donor's own.")
+    ] = False,
+    seed: Seed = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Turn a pretrained model into a Norn repository. Run it again to resume after an interruption."""
+    from ..files import check_model_output
+    from ..outputs import check_output
+
+    check_model_output(out, overwrite)
+    if save_weights:
+        check_output(save_weights, overwrite)
+
+    from .fitting import Fitting
+    from .run import run
+    from .sizing import Sizes
+
+    sizes = Sizes(window, slots, sinks, cache_budget, memory_type)
+    fitting = Fitting(text or [], calibration_tokens, seed, device, dtype, four_bit)
+    run(donor, out, sizes, weights or fitting, save_weights, overwrite)

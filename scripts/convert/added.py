@@ -1,0 +1,76 @@
+"""What Norn adds to a donor, and the small file that holds it."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ...cache_norn import write_tensors
+from ...configuration_norn import NornConfig
+from ...modeling_norn import NornForCausalLM
+from ..fit.layers import Progress, is_added
+from .donor import Donor
+
+FORMAT = "norn-added-weights-1"
+SETTINGS = ("sliding_window", "num_sinks", "num_slots", "slot_span", "slot_horizon", "scorer_size")
+
+
+class AddedWeights(NamedTuple):
+    tensors: dict[str, Tensor]
+    notes: dict[str, Any]  # the donor and settings that they were fitted for, and on how much text
+
+    @classmethod
+    def fitted(
+        cls, progress: Progress, donor: Donor, config: NornConfig, tokens: int, own_text: bool
+    ) -> "AddedWeights":
+        notes = {
+            "donor": donor.name,
+            "donor_digest": donor.digest,
+            "settings": {name: value for name, value in config.to_dict().items() if _is_setting(name)},
+            "calibration_tokens": tokens,
+            "own_text": own_text,
+            "explained": progress.explained,
+        }
+        return cls(progress.added, notes).stored_as(donor.dtype)
+
+    def stored_as(self, dtype: torch.dtype) -> "AddedWeights":
+        tensors = {
+            name: tensor.detach().to("cpu", torch.float32 if ".gates." in name or ".scorer." in name else dtype)
+            for name, tensor in self.tensors.items()
+        }
+        return self._replace(tensors=tensors)
+
+    def for_config(self, config: NornConfig) -> "AddedWeights":
+        """Those that a model of this config has; refuses if any is missing."""
+        with torch.device("meta"):
+            needed = {
+                name: value.shape for name, value in NornForCausalLM(config).state_dict().items() if is_added(name)
+            }
+        for name, shape in needed.items():
+            if name not in self.tensors or self.tensors[name].shape != shape:
+                raise ValueError(f"the added weights have no {name} of shape {list(shape)}")
+        return self._replace(tensors={name: self.tensors[name] for name in needed})
+
+    def save(self, path: Path) -> None:
+        write_tensors(path, self.tensors, {"format": FORMAT, "notes": json.dumps(self.notes)})
+
+    @classmethod
+    def load(cls, path: Path, donor: Donor) -> "AddedWeights":
+        try:
+            with safe_open(path, "pt") as file:
+                metadata, tensors = file.metadata() or {}, file.get_tensors()
+        except SafetensorError as error:
+            raise ValueError(f"{path} is truncated, or is not a file of added weights: {error}") from None
+        if metadata.get("format") != FORMAT:
+            raise ValueError(f"{path} is not a file of added weights; --save-weights writes one")
+        notes = json.loads(metadata["notes"])
+        if notes["donor_digest"] != donor.digest:
+            raise ValueError(f"{path} was fitted for {notes['donor']}, and {donor.name} has other weights")
+        return cls(tensors, notes)
+
+
+def _is_setting(name: str) -> bool:
+    return name in SETTINGS or name.startswith("memory_")

@@ -1,0 +1,131 @@
+"""Fits a donor's added weights, with progress shown and a checkpoint after every layer."""
+
+import hashlib
+import itertools
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from rich.console import Console
+from rich.progress import Progress as Bars
+from safetensors import safe_open
+from transformers import AutoModelForCausalLM
+
+from ...cache_norn import write_tensors
+from ...configuration_norn import NornConfig
+from ..data import read_documents
+from ..fit.calibration import CHARACTERS_PER_TOKEN, Calibration, build_calibration
+from ..fit.layers import Progress, fit_layers
+from ..fit.prose import count_steps, library_texts, write_prose
+from ..loading import load_model, pick_device, pick_dtype
+from .added import AddedWeights
+from .donor import Donor
+
+LONGEST_SEQUENCE = 8192
+MOST_CHARACTERS = 50_000_000  # read from each --text
+FP32_PARAMETERS = 10**9  # a larger donor writes its prose in half precision on any CPU, to fit in memory
+
+
+class Fitting(NamedTuple):
+    texts: list[str]
+    tokens: int
+    seed: int
+    device: str
+    dtype: str
+    four_bit: bool
+
+
+def fit(donor: Donor, config: NornConfig, tokenizer: Any, fitting: Fitting, checkpoint: Path) -> AddedWeights:
+    device, console = pick_device(fitting.device), Console(stderr=True)
+    # Long enough for tokens to compete for the slots, where the donor reaches that far.
+    length = min(3 * (config.sliding_window + config.num_slots), donor.reach, LONGEST_SEQUENCE, fitting.tokens)
+    length = max(length, config.sliding_window + 128)
+    sequences = -(-fitting.tokens // length)
+    texts = [text for source in fitting.texts for text in _read(source, length)]
+    # A checkpoint serves only the job that wrote it.
+    job = json.dumps([config.to_dict(), donor.digest, texts, fitting.tokens, fitting.seed], sort_keys=True)
+    job = hashlib.sha256(job.encode()).hexdigest()
+
+    with Bars(console=console, speed_estimate_period=3600) as bars:
+        if resumed := _load_checkpoint(checkpoint, job):
+            calibration, progress = resumed
+            console.print(f"Resuming after layer {progress.layers_done}")
+        else:
+            # Some technical text is always mixed in, or all of it would later look like a remark.
+            technical = library_texts()[: -(-len(texts) // 8) or sequences // 3 + 1]
+            texts = (texts or _own_prose(donor, tokenizer, fitting, sequences, bars)) + technical
+            calibration = build_calibration(texts, tokenizer, sequences, length, fitting.seed)
+            stream = donor.tensor("model.embed_tokens.weight")[calibration.input_ids].float()
+            progress = Progress(0, stream, stream.clone(), {}, {})
+        task = bars.add_task("Fitting layers", total=config.num_hidden_layers, completed=progress.layers_done)
+        layers = fit_layers(
+            config,
+            lambda index: donor.tensors(f"model.layers.{index}."),
+            progress,
+            calibration.planted,
+            device,
+            fitting.seed,
+        )
+        for progress in itertools.chain([progress], layers):  # noqa: B020
+            _save_checkpoint(checkpoint, job, calibration, progress)
+            bars.update(task, completed=progress.layers_done)
+            if progress.layers_done and not console.is_terminal:
+                left = bars.tasks[task].time_remaining
+                eta = "" if left is None else f", {left / 60:.1f} minutes left"
+                console.print(f"Fitted layer {progress.layers_done} of {config.num_hidden_layers}{eta}")
+    return AddedWeights.fitted(progress, donor, config, calibration.input_ids.numel(), own_text=not fitting.texts)
+
+
+def _read(source: str, length: int) -> list[str]:
+    """Texts of a source. Each gives a sequence in turn, so a long one is cut into several and short ones are joined."""
+    shortest, longest = length * CHARACTERS_PER_TOKEN, 400_000
+    texts, total = [""], 0
+    for document in read_documents([source]):
+        for start in range(0, len(document), longest):
+            piece = document[start : start + longest]
+            if len(texts[-1]) < shortest:
+                texts[-1] = f"{texts[-1]}\n\n{piece}".lstrip()
+            else:
+                texts.append(piece)
+        if (total := total + len(document)) > MOST_CHARACTERS:
+            break
+    return texts
+
+
+def _own_prose(donor: Donor, tokenizer: Any, fitting: Fitting, sequences: int, bars: Bars) -> list[str]:
+    count = max(1, 2 * sequences // 3)
+    task = bars.add_task("The donor writes prose", total=count_steps(count))
+    prose = write_prose(_load_writer(donor, fitting), tokenizer, count, fitting.seed, lambda: bars.advance(task))
+    torch.cuda.empty_cache()
+    return prose
+
+
+def _load_writer(donor: Donor, fitting: Fitting) -> Any:
+    dtype = "bfloat16" if fitting.dtype == "auto" and donor.num_parameters > FP32_PARAMETERS else fitting.dtype
+    device = pick_device(fitting.device)
+    if fitting.four_bit or device.type != "cuda":
+        return load_model(str(donor.folder), fitting.device, dtype, fitting.four_bit)
+    # What does not fit on the GPU waits in RAM.
+    room = {device.index or 0: int(0.7 * torch.cuda.mem_get_info(device)[0]), "cpu": 2**50}
+    return AutoModelForCausalLM.from_pretrained(
+        donor.folder, dtype=pick_dtype(dtype, device), device_map="auto", max_memory=room
+    )
+
+
+def _save_checkpoint(path: Path, job: str, calibration: Calibration, progress: Progress) -> None:
+    streams = {"donor_stream": progress.donor_stream, "norn_stream": progress.norn_stream}
+    notes = {"job": job, "layers_done": str(progress.layers_done), "explained": json.dumps(progress.explained)}
+    write_tensors(path, calibration._asdict() | streams | progress.added, notes)
+
+
+def _load_checkpoint(path: Path, job: str) -> tuple[Calibration, Progress] | None:
+    if not path.exists():
+        return None
+    with safe_open(path, "pt") as file:
+        if (notes := file.metadata())["job"] != job:
+            return None
+        tensors = {name: tensor.clone() for name, tensor in file.get_tensors().items()}
+    calibration = Calibration(*map(tensors.pop, Calibration._fields))
+    streams = tensors.pop("donor_stream"), tensors.pop("norn_stream")
+    return calibration, Progress(int(notes["layers_done"]), *streams, tensors, json.loads(notes["explained"]))

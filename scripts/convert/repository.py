@@ -1,0 +1,71 @@
+"""Writes a complete Norn repository: weights, config, code, tokenizer and model card."""
+
+import itertools
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCard, ModelCardData, split_torch_state_dict_into_shards
+from transformers.dynamic_module_utils import custom_object_save
+
+from ...cache_norn import write_tensors
+from ...configuration_norn import NornConfig
+from ...hub_norn import AUTO_MAP
+from ...identity_norn import weights_digest
+from ...modeling_norn import NornForCausalLM
+from .added import AddedWeights
+from .chat_format import make_generation_config
+from .donor import Donor
+from .sizing import cache_bytes
+
+SHARD_SIZE = "2GB"
+
+
+def write_repository(folder: Path, donor: Donor, config: NornConfig, tokenizer: Any, added: AddedWeights) -> None:
+    weights = donor.tensors("") | added.tensors  # the donor's are mapped from its files, not copied
+    shards = split_torch_state_dict_into_shards(weights, max_shard_size=SHARD_SIZE)
+    for file, names in shards.filename_to_tensors.items():
+        write_tensors(folder / file, {name: weights[name] for name in names}, {"format": "pt"})
+    if shards.is_sharded:
+        index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
+
+    backbone = ((name.removeprefix("model."), tensor) for name, tensor in weights.items() if name.startswith("model."))
+    config.update(
+        {"architectures": ["NornForCausalLM"], "auto_map": dict(AUTO_MAP), "weights_id": weights_digest(backbone)}
+    )
+    config.save_pretrained(folder)
+    custom_object_save(NornForCausalLM, folder)
+    make_generation_config(donor).save_pretrained(folder)
+    _save_tokenizer(tokenizer, folder)
+    for notice in itertools.chain(donor.folder.glob("LICENSE*"), donor.folder.glob("NOTICE*")):
+        if notice.is_file():
+            shutil.copyfile(notice, folder / notice.name)
+    _card(donor, config, added).save(folder / "README.md")
+
+
+def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    try:
+        tokenizer.save_pretrained(folder)
+    except Exception as error:  # the tokenizers library raises nothing narrower, even for a full disk
+        raise OSError(f"could not write the tokenizer: {error}") from None
+
+
+def _card(donor: Donor, config: NornConfig, added: AddedWeights) -> ModelCard:
+    data = ModelCardData(
+        library_name="transformers",
+        pipeline_tag="text-generation",
+        tags=["norn", "custom_code"],
+        base_model=None if donor.is_local else donor.name,
+        **donor.licence,
+    )
+    return ModelCard.from_template(
+        data,
+        template_path=str(Path(__file__).with_name("card.jinja")),
+        donor=donor.name,
+        licence=donor.licence.get("license_name") or donor.licence.get("license"),
+        config=config,
+        cache_megabytes=cache_bytes(config) / 1e6,
+        notes=added.notes,
+    )

@@ -1,0 +1,52 @@
+"""The steps of a conversion, in order."""
+
+import shutil
+from pathlib import Path
+
+from ..files import staged_model_folder
+from .added import AddedWeights
+from .chat_format import make_tokenizer, system_markers
+from .donor import Donor
+from .fitting import Fitting, fit
+from .repository import write_repository
+from .sizing import Sizes, cache_bytes, make_config
+
+
+def run(
+    name: str, out: Path, sizes: Sizes, weights: Path | Fitting, save_weights: Path | None, overwrite: bool
+) -> None:
+    donor = Donor(name)
+    tokenizer = make_tokenizer(donor)
+    given = AddedWeights.load(weights, donor) if isinstance(weights, Path) else None
+    config = make_config(donor, sizes, given.notes["settings"] if given else {}, system_markers(tokenizer))
+    out = out.resolve()
+    _check_room(out, donor.num_parameters * donor.dtype.itemsize)
+
+    checkpoint = out.with_name(f".{out.name}.resume")
+    try:
+        if isinstance(weights, Fitting):
+            out.parent.mkdir(parents=True, exist_ok=True)
+            given = fit(donor, config, tokenizer, weights, checkpoint)
+        assert given is not None
+        added = given.for_config(config)
+        if save_weights:
+            added.save(save_weights)
+        with staged_model_folder(out, overwrite) as folder:
+            write_repository(folder, donor, config, tokenizer, added)
+    except OSError as error:
+        if checkpoint.exists():
+            raise OSError(
+                f"{error}. The fitting so far is kept in {checkpoint}; run the same command to resume"
+            ) from None
+        raise
+    checkpoint.unlink(missing_ok=True)
+    print(
+        f"Wrote {out}: window {config.sliding_window}, {config.num_sinks} sinks, {config.num_slots} slots; "
+        f"the cache takes {cache_bytes(config) / 1e6:.1f} MB in bfloat16 at any length"
+    )
+
+
+def _check_room(out: Path, needed: int) -> None:
+    free = shutil.disk_usage(next(parent for parent in out.parents if parent.exists())).free
+    if free < needed:
+        raise OSError(f"no space left for {out}: it needs over {needed / 1e6:.1f} MB, and {free / 1e6:.1f} MB are free")

@@ -1,0 +1,83 @@
+"""Chooses the sizes of the cache and of the memory for a donor."""
+
+import re
+from typing import Any, NamedTuple
+
+import torch
+
+from ...configuration_norn import NornConfig
+from ...modeling_norn import NornForCausalLM
+from .donor import Donor
+
+WINDOW, SLOTS, SINKS = 512, 512, 4
+SLOT_SPAN = 3584
+MEMORY_SHARE = 0.05  # of the donor's parameters, at most
+MEMORY_COPIES = 8
+UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+
+class Sizes(NamedTuple):
+    window: int | None
+    slots: int | None
+    sinks: int | None
+    cache_budget: str | None
+    memory_type: str
+
+
+def make_config(donor: Donor, sizes: Sizes, fitted_for: dict[str, Any], markers: dict[str, Any]) -> NornConfig:
+    """`fitted_for` are the settings that ready-made added weights came with; the user's sizes override them."""
+    window, slots, sinks, budget, memory_type = sizes
+    defaults = {
+        "sliding_window": min(WINDOW, donor.reach // 2),
+        "num_slots": SLOTS,
+        "num_sinks": SINKS,
+        "slot_span": SLOT_SPAN,
+        "memory_fade_in": True,
+        **_memory_size(donor),
+        **fitted_for,
+    }
+
+    def sized(window: int | None, slots: int | None) -> NornConfig:
+        chosen = {"sliding_window": window, "num_slots": slots, "num_sinks": sinks, "memory_type": memory_type}
+        fields = defaults | {name: value for name, value in chosen.items() if value is not None}
+        if (room := donor.reach - fields["sliding_window"]) < 0:
+            raise ValueError(f"--window {window} is longer than {donor.name} can attend: {donor.reach} tokens")
+        fields["slot_span"] = min(fields["slot_span"], room)
+        return NornConfig(**donor.settings, **fields, **markers, donor=donor.source, dtype=donor.dtype)
+
+    if budget is None:
+        return sized(window, slots)
+    if window is not None and slots is not None:
+        raise ValueError("--cache-budget leaves nothing to choose when both --window and --slots are given")
+    smallest = cache_bytes(sized(1, 0))
+    tokens = 1 + (parse_bytes(budget) - smallest) // (cache_bytes(sized(2, 0)) - smallest)
+    if window is None:
+        window = min(tokens // 2, donor.reach // 2) if slots is None else min(tokens - slots, donor.reach)
+    if window < 1 or window > tokens:
+        raise ValueError(f"--cache-budget {budget} is too small: it holds {max(tokens, 0)} tokens beside the sinks")
+    return sized(window, tokens - window if slots is None else slots)
+
+
+def parse_bytes(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([kmg]i?|)b?", text.strip().lower())
+    if not match:
+        raise ValueError(f"--cache-budget must be a size such as 26MB or 1.5GiB, not {text!r}")
+    return int(float(match[1]) * UNITS[match[2]])
+
+
+@torch.no_grad()
+def cache_bytes(config: NornConfig) -> int:
+    """One row's cache in bfloat16, counted by running the model on the meta device."""
+    with torch.device("meta"):
+        model = NornForCausalLM(config).to(torch.bfloat16).train()  # while training, no weight is read to name it
+        return model(torch.zeros(1, 1, dtype=torch.long), use_cache=True).cache.nbytes
+
+
+def _memory_size(donor: Donor) -> dict[str, int]:
+    """The widest memory within MEMORY_SHARE. Its five projections are nearly all of it."""
+    hidden, layers = donor.config.hidden_size, max(1, donor.config.num_hidden_layers // 2)
+    rows = int(MEMORY_SHARE * donor.num_parameters / (layers * hidden)) - 6  # the convolution and a norm take 5
+    for width in (128, 64, 32, 16, 8, 4, 2):
+        if (heads := rows // (5 * width + 3)) >= 2:
+            break
+    return {"memory_heads": max(heads, 1), "memory_head_dim": width, "memory_copies": min(MEMORY_COPIES, width // 2)}

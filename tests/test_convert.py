@@ -1,0 +1,193 @@
+import json
+import resource
+import signal
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from typer.testing import CliRunner
+
+from norn.scripts.cli import app
+from norn.scripts.convert import fitting, repository
+from norn.scripts.fit.layers import is_added
+from norn.scripts.loading import load_model
+from norn.scripts.prompts import CHAT_TEMPLATE
+
+QUICK = ["--window", "32", "--slots", "16", "--calibration-tokens", "400"]
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+YARN = {"factor": 4.0, "original_max_position_embeddings": 64}
+
+
+def convert(*arguments):
+    return CliRunner().invoke(app, ["convert", *map(str, arguments)], catch_exceptions=False)
+
+
+def weights(folder):
+    return {name: value for file in folder.glob("*.safetensors") for name, value in load_file(file).items()}
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "story.txt"
+    path.write_text(
+        "".join(f"Élodie rang bell {n}. Nobody came, so she waited.\n" for n in range(99)), encoding="utf-8"
+    )
+    return path
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}, "mlp_bias": True}),
+        ("llama", {"tie_word_embeddings": True, "attention_bias": True, "eos_token_id": [2, 0]}),
+        ("mistral", {"sliding_window": 64}),
+        ("qwen2", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, **YARN}}),
+        ("qwen3", {"head_dim": 32}),
+    ],
+)
+@torch.no_grad()
+def test_inside_the_window_a_converted_model_is_its_donor(family, settings, tmp_path):
+    donor = tiny.donor(family, **settings)
+    convert(tiny.save(donor, tmp_path / "donor"), tmp_path / "norn", *QUICK)
+    model, ids = load_model(str(tmp_path / "norn"), "cpu", "float32"), tiny.ids(32)
+    assert tiny.relative_error(model(ids).logits, donor(ids).logits) < 1e-4
+    assert model.generation_config.eos_token_id == donor.generation_config.eos_token_id
+    memory = model.model.layers[1].memory
+    assert memory.out_proj.weight.any()
+    assert sum(weight.numel() for weight in memory.parameters()) <= 0.05 * donor.num_parameters()
+
+
+@torch.no_grad()
+def test_inside_the_window_the_demo_model_is_the_real_donor(demo_folder):
+    model = load_model(str(demo_folder), "cpu", "float32")
+    donor = AutoModelForCausalLM.from_pretrained(model.config.donor, dtype=torch.float32)
+    ids = AutoTokenizer.from_pretrained(model.config.donor)(json.__doc__, return_tensors="pt").input_ids[:, :512]
+    assert ids.shape[1] == 512
+    assert tiny.relative_error(model(ids).logits, donor(ids).logits) < 1e-4
+    assert model.config.system_start_ids == [1, 9690]
+    assert "apache-2.0" in (demo_folder / "README.md").read_text()
+
+
+@torch.no_grad()
+def test_fitting_brings_the_model_closer_to_its_donor_than_unfitted_weights(tiny_donor_folder, text, tmp_path):
+    convert(tiny_donor_folder, tmp_path, *QUICK[:4], "--calibration-tokens", "3000", "--text", text)
+    model, donor = load_model(str(tmp_path), "cpu", "float32"), load_model(str(tiny_donor_folder), "cpu", "float32")
+    ids = tiny.tokenizer()("Élodie rang bell 512. Nobody came, so she waited.\n" * 3, return_tensors="pt").input_ids
+    fitted = tiny.relative_error(model(ids).logits, donor(ids).logits)
+    model.model.layers[1].memory.out_proj.weight.zero_()
+    assert fitted < 0.98 * tiny.relative_error(model(ids).logits, donor(ids).logits)
+
+
+def test_an_interrupted_conversion_resumes_to_the_same_weights(tiny_donor_folder, text, tmp_path, monkeypatch):
+    arguments = [*QUICK, "--text", text]
+    convert(tiny_donor_folder, tmp_path / "whole", *arguments)
+    fit_layers = fitting.fit_layers
+
+    def interrupted(*args):
+        yield next(fit_layers(*args))
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(fitting, "fit_layers", interrupted)
+        assert convert(tiny_donor_folder, tmp_path / "cut", *arguments).exit_code
+    assert not (tmp_path / "cut").exists()
+    assert "Resuming after layer 1" in convert(tiny_donor_folder, tmp_path / "cut", *arguments).output
+    torch.testing.assert_close(weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=0)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["cut", "whole"]
+
+
+def test_saved_added_weights_rebuild_the_model_and_fit_no_other_donor(tiny_donor_folder, text, tmp_path, monkeypatch):
+    added = tmp_path / "added.safetensors"
+    convert(tiny_donor_folder, tmp_path / "fitted", *QUICK, "--text", text, "--save-weights", added)
+    monkeypatch.setattr(repository, "SHARD_SIZE", "100KB")
+    convert(tiny_donor_folder, tmp_path / "rebuilt", "--weights", added)
+    torch.testing.assert_close(weights(tmp_path / "rebuilt"), weights(tmp_path / "fitted"), rtol=0, atol=0)
+    assert load_model(str(tmp_path / "rebuilt")).config.sliding_window == 32
+    with pytest.raises(ValueError, match="has other weights"):
+        convert(tiny.save(tiny.donor(seed=1), tmp_path / "other"), tmp_path / "wrong", "--weights", added)
+
+
+def test_4bit_saves_the_donors_own_weights(tiny_donor_folder, tmp_path):
+    convert(tiny_donor_folder, tmp_path, *QUICK, "--4bit")
+    kept = {name: value for name, value in weights(tmp_path).items() if not is_added(name)}
+    torch.testing.assert_close(kept, weights(tiny_donor_folder), rtol=0, atol=0)
+
+
+@torch.no_grad()
+def test_a_cache_budget_is_filled_and_not_passed(tiny_donor_folder, text, tmp_path):
+    convert(tiny_donor_folder, tmp_path, "--cache-budget", "20kB", *QUICK[4:], "--text", text)
+    assert 19_500 < load_model(str(tmp_path), "cpu", "bfloat16")(tiny.ids(99)).cache.nbytes <= 20_000
+
+
+@pytest.mark.parametrize("template", [None, "{% for m in messages %}[{{ m.role }}] {{ m.content }}{% endfor %}"])
+def test_the_donor_keeps_its_template_and_loses_its_repetition_penalty(template, text, tmp_path):
+    folder, tokenizer = tmp_path / "donor", tiny.tokenizer()
+    tiny.donor().save_pretrained(folder)
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    GenerationConfig(do_sample=True, temperature=0.7, repetition_penalty=1.1).save_pretrained(folder)
+    convert(folder, tmp_path / "norn", *QUICK, "--text", text)
+    assert (tmp_path / "norn" / "chat_template.jinja").read_text() == (template or CHAT_TEMPLATE)
+    settings = GenerationConfig.from_pretrained(tmp_path / "norn")
+    assert (settings.temperature, settings.repetition_penalty) == (0.7, None)
+
+
+def edit_config(**fields):
+    def damage(folder):
+        path = folder / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+    return damage
+
+
+def add_tensor(folder):
+    save_file(weights(folder) | {"model.layers.0.extra": torch.ones(1)}, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("damage", "arguments", "message"),
+    [
+        (edit_config(model_type="gemma"), [], "is a gemma model"),
+        (edit_config(num_hidden_layers=3), [], "has no tensor model.layers.2"),
+        (edit_config(tie_word_embeddings=True), [], "head that differs"),
+        (edit_config(quantization_config={"quant_method": "awq"}), [], "is quantised"),
+        (add_tensor, [], "cannot reproduce"),
+        (lambda folder: (folder / "model.safetensors").unlink(), [], "has no model.safetensors"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"x" * 99), [], "truncated"),
+        (lambda folder: (folder / "tokenizer.json").unlink(), [], "no tokenizer"),
+        (None, ["--window", "300"], "longer than"),
+        (None, ["--cache-budget", "1kB"], "too small"),
+        (None, ["--cache-budget", "lots"], "such as 26MB"),
+        (None, ["--memory-type", "lstm"], "memory_type"),
+        (None, ["--text", "missing.txt"], "no file or folder"),
+    ],
+)
+def test_what_cannot_be_converted_is_refused_and_leaves_nothing(damage, arguments, message, tmp_path):
+    folder = tiny.save(tiny.donor(), tmp_path / "donor")
+    if damage:
+        damage(folder)
+    with pytest.raises((ValueError, OSError), match=message):
+        convert(folder, tmp_path / "norn", *arguments)
+    assert [path.name for path in tmp_path.iterdir()] == ["donor"]
+
+
+def test_a_failed_write_keeps_the_old_model_and_nothing_is_replaced_unasked(tiny_donor_folder, text, tmp_path):
+    out, added = tmp_path / "norn", tmp_path / "added.safetensors"
+    convert(tiny_donor_folder, out, *QUICK, "--text", text, "--save-weights", added)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    with pytest.raises(FileExistsError, match="--overwrite"):
+        convert(tiny_donor_folder, out, "--weights", added)
+    with pytest.raises(FileExistsError, match="not a Norn model"):
+        convert(tiny_donor_folder, tmp_path, "--weights", added, "--overwrite")
+
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="could not write"):
+            convert(tiny_donor_folder, out, "--weights", added, "--overwrite")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
