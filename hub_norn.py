@@ -1,5 +1,6 @@
-"""What travels with the weights when a model is saved or pushed: its code, its identity and its model card."""
+"""What travels with the weights when a model is saved or pushed: its code, its identity, its card and its licence."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,25 +17,24 @@ AUTO_MAP = {
     "AutoModelForSequenceClassification": "modeling_norn.NornForSequenceClassification",
 }
 CARD = "README.md"
+PAPERS = (CARD, "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt")
 BLANK_CARD_SAYS = "This model card has been automatically generated."
 WHERE_TO_LOOK = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
 class NornHubMixin(PreTrainedModel):
-    model_card: bytes | None = None  # that of the repository this model came from; it names the donor's licence
+    papers: Mapping[str, bytes] = {}  # the card and licence files of the repository that this model came from
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        kwargs.pop("offload_buffers", None)  # they are small, and the scorer's are also read outside its `forward`
         loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
-        card = pretrained_model_name_or_path and cached_file(
-            pretrained_model_name_or_path,
-            CARD,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-            **{name: kwargs[name] for name in WHERE_TO_LOOK if name in kwargs},
-        )
-        if card:
-            (loaded[0] if kwargs.get("output_loading_info") else loaded).model_card = Path(card).read_bytes()
+        if pretrained_model_name_or_path:
+            model = loaded[0] if kwargs.get("output_loading_info") else loaded
+            where = {name: kwargs[name] for name in WHERE_TO_LOOK if name in kwargs}
+            where |= {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+            found = {name: cached_file(pretrained_model_name_or_path, name, **where) for name in PAPERS}
+            model.papers = {name: Path(path).read_bytes() for name, path in found.items() if path}
         return loaded
 
     def save_pretrained(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:
@@ -46,14 +46,15 @@ class NornHubMixin(PreTrainedModel):
         if all(tensor.is_floating_point() and not tensor.is_meta for tensor in backbone.values()):
             self.config.weights_id = weights_digest(backbone.items())
         super().save_pretrained(save_directory, *args, **kwargs)
-        if self.model_card and not (card := Path(save_directory, CARD)).exists():
-            card.write_bytes(self.model_card)
+        for name, content in self.papers.items():
+            if not (path := Path(save_directory, name)).exists():
+                path.write_bytes(content)
 
     def _upload_modified_files(self, working_dir: str | Path, *args: Any, **kwargs: Any) -> Any:
         """By now the folder has the Hub repository's own card, which stays, or transformers' blank one."""
         found = ModelCard.load(path := Path(working_dir, CARD))
-        if self.model_card and BLANK_CARD_SAYS in found.text:
-            card = ModelCard(self.model_card.decode("utf-8-sig"))
+        if CARD in self.papers and BLANK_CARD_SAYS in found.text:
+            card = ModelCard(self.papers[CARD].decode("utf-8-sig"))
             card.data["tags"] = list(
                 dict.fromkeys(tag for each in (card, found) for tag in each.data.get("tags") or ())
             )

@@ -67,6 +67,7 @@ def travelled(tiny_folder, python_without_norn, tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     shutil.copytree(tiny_folder, home / "first")
     (home / "first" / "README.md").write_text(CARD)
+    (home / "first" / "LICENSE").write_text("The donor's terms.")
     torch.save(tiny.ids(40), home / "ids.pt")
     with StandInHub() as hub:
         hub.private["me/edited"], hub.files["me/edited"] = False, {"README.md": b"---\n{}\n---\nMy own words\n"}
@@ -86,7 +87,7 @@ def test_every_auto_class_gives_the_same_model_without_norn(travelled):
 
 def test_code_card_and_identity_travel_through_every_save(travelled):
     def carried(folder):
-        files = {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix in (".py", ".md")}
+        files = {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix in (".py", ".md", "")}
         return files, json.loads((folder / "config.json").read_text())["weights_id"]
 
     for name in ("second", "third", "backbone", "classifier"):
