@@ -77,7 +77,11 @@ def read(model: NornForCausalLM, chunks: int, chunk: int) -> tuple[list[int], in
     cache = model(ids[:, :1]).cache
     cache.positions += 1_000_000  # every place of the cache now counts as taken
     peak = peak_bytes(lambda: model(ids, cache=cache, logits_to_keep=1, prefill_chunk_size=chunk), model.device)
-    return [sum(tensor.nbytes for part in layer for tensor in part or ()) for layer in cache.layers], peak
+    sizes = [
+        sum(tensor.nbytes for name, tensor in cache.tensors().items() if name.startswith(f"layers.{index}."))
+        for index in range(len(cache.layers))
+    ]
+    return sizes, peak
 
 
 def measure_whole(config: NornConfig, settings: str, device: torch.device, chunk: int) -> dict[str, int]:
