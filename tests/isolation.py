@@ -26,9 +26,9 @@ sys.addaudithook(refuse_other_hosts)
 """
 
 
-def core_dependencies():
+def core_dependencies(*more):
     """Everything that Norn without extras requires, less Triton, which some builds of torch bring."""
-    found, waiting = {}, ["norn-lm"]
+    found, waiting = {}, ["norn-lm", *more]
     while waiting:
         package = distribution(waiting.pop())
         if package.name not in found and package.name != "triton":
@@ -38,11 +38,11 @@ def core_dependencies():
     return [package for name, package in found.items() if name != "norn-lm"]
 
 
-def fresh_environment(folder):
+def fresh_environment(folder, *more):
     """A virtual environment with links to Norn's core dependencies, and without Norn. Returns its bin folder."""
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
-    tops = {file.parts[0]: package for package in core_dependencies() for file in package.files}
+    tops = {file.parts[0]: package for package in core_dependencies(*more) for file in package.files}
     for top in tops.keys() - {"..", "__pycache__"}:
         (packages / top).symlink_to(tops[top].locate_file(top))
     return folder / "bin"
