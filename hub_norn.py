@@ -27,7 +27,6 @@ class NornHubMixin(PreTrainedModel):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
-        kwargs.pop("offload_buffers", None)  # they are small, and the scorer's are also read outside its `forward`
         loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
         if pretrained_model_name_or_path:
             model = loaded[0] if kwargs.get("output_loading_info") else loaded
