@@ -59,12 +59,16 @@ def load_tokenizer(name: str) -> Any:
 def load_model(name: str, device: str = "auto", dtype: str = "auto", four_bit: bool = False, **overrides: Any) -> Any:
     """A Norn model or a donor, in evaluation mode. `overrides` replace fields of its config."""
     load_config(name)
+    unquantised = overrides.pop("unquantised", None)  # names of modules that NF4 leaves alone
     place = pick_device(device)
     precision = pick_dtype(dtype, place)
     if four_bit:
         import_module("bitsandbytes")  # so that a missing extra is named
         overrides["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=precision
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_compute_dtype=precision,
+            llm_int8_skip_modules=unquantised,
         )
     return AutoModelForCausalLM.from_pretrained(
         name, dtype=precision, device_map=place, trust_remote_code=False, **overrides
@@ -76,3 +80,8 @@ def load_norn(name: str, device: str = "auto", dtype: str = "auto", four_bit: bo
     if (kind := load_config(name).model_type) != "norn":
         raise ValueError(f"{name} is a {kind} model, not a Norn model; make one with: norn convert {name} OUT")
     return load_model(name, device, dtype, four_bit, **overrides)
+
+
+def load_stored(name: str) -> Any:
+    """A Norn model as it is on disk: on the CPU, in its own dtype."""
+    return load_norn(name, "cpu", str(load_config(name).dtype or torch.float32).removeprefix("torch."))

@@ -1,0 +1,140 @@
+"""One training run on Trainer: segments with the cache carried, checkpoints, resuming, and the finished folder."""
+
+import atexit
+import hashlib
+import json
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from torch import Tensor
+from transformers import Trainer, TrainerCallback, TrainingArguments, default_data_collator
+
+from ...cache_norn import NornCache
+from ...hub_norn import CARD
+from ..files import check_model_output, staged_model_folder
+from ..loading import pick_device, pick_dtype
+
+COMPLETE = "complete"  # a file that marks a checkpoint as wholly written
+
+
+class SegmentTrainer(Trainer):
+    """Reads each batch a segment at a time. The cache is carried on; gradients stop at a segment's start."""
+
+    segment: int
+
+    def training_step(self, model: Any, inputs: dict[str, Tensor], num_items_in_batch: Tensor | None = None) -> Tensor:
+        cache, losses = NornCache(), []
+        for pieces in zip(*(tensor.split(self.segment, 1) for tensor in inputs.values()), strict=True):
+            segment = {name: piece.contiguous() for name, piece in zip(inputs, pieces, strict=True)}
+            losses.append(super().training_step(model, {**segment, "cache": cache}, num_items_in_batch))
+            cache.detach()
+        return torch.stack(losses).sum()
+
+
+class _Checkpoints(TrainerCallback):
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        PartialState().wait_for_everyone()
+        if state.is_world_process_zero:
+            Path(args.output_dir, f"checkpoint-{state.global_step}", COMPLETE).touch()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        if not torch.tensor(float(logs.get("loss", 0))).isfinite():
+            raise ValueError(f"the loss is not finite at step {state.global_step}; lower --lr")
+
+
+@dataclass
+class Run:
+    out: Path
+    steps: int | None
+    segment: int
+    batch: int
+    accumulate: int
+    rate: float
+    save_every: int
+    device: str
+    dtype: str
+    seed: int
+    overwrite: bool
+
+    def __post_init__(self) -> None:
+        check_model_output(self.out, self.overwrite)
+        self.out = self.out.resolve()
+        self.scratch = self.out.with_name(f".{self.out.name}.training")
+        place = pick_device(self.device)
+        self.processes = PartialState(cpu=place.type == "cpu")
+        if self.processes.use_distributed:  # not sooner: freeing the wrapped model after its group can deadlock
+            atexit.register(self.processes.destroy_process_group)
+        if place.index and self.processes.num_processes == 1:
+            raise ValueError(f"Trainer takes the first GPU that it sees: set CUDA_VISIBLE_DEVICES={place.index}")
+        self.device, self.precision = str(self.processes.device), pick_dtype(self.dtype, place)
+        self.passes = self.processes.num_processes * self.accumulate
+        if self.batch % self.passes:
+            raise ValueError(f"--batch {self.batch} must be a multiple of processes times --accumulate ({self.passes})")
+        torch.manual_seed(self.seed)
+
+    def tokens(self, length: int) -> int | None:
+        return self.steps and self.steps * self.batch * length
+
+    def folder_for(self, *job: object) -> Path:
+        """A scratch folder that only the same job finds again."""
+        return self.scratch / hashlib.sha256(json.dumps(job).encode()).hexdigest()[:12]
+
+    def train(self, model: Any, dataset: Any, job: object, trainer_class: type[SegmentTrainer] = SegmentTrainer) -> Any:
+        if not len(dataset):
+            raise ValueError("the data has no token to learn from")
+        folder = self.folder_for(job, self.steps, self.segment, self.batch, self.accumulate, self.rate, self.seed)
+        arguments = TrainingArguments(
+            output_dir=str(folder),
+            max_steps=self.steps or -1,
+            num_train_epochs=1,
+            per_device_train_batch_size=self.batch // self.passes,
+            gradient_accumulation_steps=self.accumulate,
+            learning_rate=self.rate,
+            lr_scheduler_type="cosine_with_min_lr",
+            lr_scheduler_kwargs={"min_lr_rate": 0.1},
+            warmup_steps=(self.steps or len(dataset) // self.batch) // 20,
+            adam_beta2=0.95,
+            bf16=self.precision == torch.bfloat16,
+            fp16=self.precision == torch.float16,
+            use_cpu=self.device.startswith("cpu"),
+            save_steps=self.save_every,
+            save_total_limit=2,
+            logging_steps=min(10, self.save_every),
+            logging_nan_inf_filter=False,
+            seed=self.seed,
+            remove_unused_columns=False,
+            dataloader_pin_memory=False,
+            ddp_find_unused_parameters=False,
+            report_to="none",
+        )
+        if self.processes.num_processes == 1:
+            arguments._n_gpu = min(arguments.n_gpu, 1)  # DataParallel would share one cache between its replicas
+        trainer = trainer_class(
+            model, arguments, data_collator=default_data_collator, train_dataset=dataset, callbacks=[_Checkpoints()]
+        )
+        trainer.segment = self.segment
+        checkpoints = [marker.parent for marker in folder.glob(f"checkpoint-*/{COMPLETE}")]
+        latest = max(checkpoints, key=lambda path: int(path.name.rpartition("-")[2]), default=None)
+        if latest:
+            self.processes.print(f"Resuming from {latest.name}")
+        trainer.train(resume_from_checkpoint=latest and str(latest))
+        return trainer
+
+    def finish(self, trainer: Any, tokenizer: Any, build: Callable[[dict[str, Tensor]], Any], note: str) -> None:
+        """`build` makes the model to save from the trained state dict, which is whole even under FSDP."""
+        weights = trainer.accelerator.get_state_dict(trainer.model_wrapped)
+        if self.processes.is_main_process:
+            model = build(weights)
+            card = model.papers.get(CARD, b"# A Norn model\n") + f"\n## Training\n\n{note}\n".encode()
+            model.papers = {**model.papers, CARD: card}
+            with staged_model_folder(self.out, self.overwrite) as folder:
+                model.save_pretrained(folder)
+                tokenizer.save_pretrained(folder)
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            print(f"Wrote {self.out}")
+        self.processes.wait_for_everyone()

@@ -1,0 +1,164 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+from typer.testing import CliRunner
+
+from norn.scripts.cli import app
+from norn.scripts.data import Record
+from norn.scripts.loading import load_model
+from norn.scripts.prompts import encode_chat
+from norn.scripts.train import run as training_run
+from norn.scripts.train.sequences import Packed, chat_documents, text_document
+
+CPU = ["--device", "cpu", "--dtype", "float32"]
+LINE = "Élodie rang bell {}. Nobody came, so she waited.\n"
+
+
+def norn(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def chat(number):
+    return [{"role": "user", "content": f"Who rang {number}?"}, {"role": "assistant", "content": "Élodie did."}]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory, tiny_donor_folder):
+    folder = tmp_path_factory.mktemp("training")
+    (folder / "story.txt").write_text("".join(map(LINE.format, range(99))), encoding="utf-8")
+    (folder / "chats.jsonl").write_text("".join(json.dumps({"messages": chat(n)}) + "\n" for n in range(24)))
+    (folder / "config.json").write_text(json.dumps(tiny.BACKBONE | tiny.CACHE | tiny.MEMORY))
+    sizes = ["--window", "16", "--slots", "8", "--calibration-tokens", "300"]
+    norn("convert", tiny_donor_folder, folder / "converted", *sizes, "--text", folder / "story.txt")
+    return folder
+
+
+def command(kind, files, out, *more):
+    start = {
+        "pretrain": [files / "config.json", "--data", files / "story.txt", "--tokenizer", files / "converted"],
+        "distill": [files / "converted", "--data", files / "story.txt"],
+        "finetune": [files / "converted", "--data", files / "chats.jsonl", "--rehearse", files / "story.txt"],
+    }[kind]
+    sizes = ["--length", "100", "--segment", "40", "--batch", "2", "--steps", "6", "--save-every", "2"]
+    return ["train", kind, start[0], out, *start[1:], *sizes, *CPU, *more]
+
+
+@torch.no_grad()
+def loss_of(folder, ids):
+    return load_model(str(folder), "cpu", "float32")(ids, labels=ids).loss.item()
+
+
+def test_pretraining_learns_its_text(files, tmp_path):
+    norn(*command("pretrain", files, tmp_path, "--steps", "25", "--lr", "1e-2"))
+    assert loss_of(tmp_path, tiny.tokenizer()(LINE.format(512), return_tensors="pt").input_ids) < 1.5
+
+
+@pytest.mark.parametrize("method", ["full", "lora", "qlora"])
+def test_finetuning_learns_the_replies_and_saves_plain_weights(method, files, tmp_path):
+    norn(*command("finetune", files, tmp_path, "--method", method, "--lr", "5e-3"))
+    ids = torch.tensor([encode_chat(tiny.tokenizer(), chat(77), add_generation_prompt=False)])
+    assert loss_of(tmp_path, ids) < loss_of(files / "converted", ids) - 0.3
+    before, after = weights(files / "converted"), weights(tmp_path)
+    assert {name: value.dtype for name, value in before.items()} == {name: value.dtype for name, value in after.items()}
+    assert "fine-tuned" in (tmp_path / "README.md").read_text()
+
+
+@pytest.mark.parametrize("more", [[], ["--4bit"]])
+def test_distilling_moves_only_the_memory_and_lowers_the_divergence(more, files, tiny_donor_folder, tmp_path):
+    out, added = tmp_path / "out", tmp_path / "added.safetensors"
+    norn(*command("distill", files, out, "--steps", "12", "--lr", "4e-3", "--save-weights", added, *more))
+    before, after = weights(files / "converted"), weights(out)
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {name for name in before if ".memory." in name}
+    assert all(torch.equal(value, after[name]) for name, value in load_file(added).items())
+
+    ids = tiny.tokenizer()(LINE.format(512) * 2, return_tensors="pt").input_ids
+    with torch.no_grad():
+        donor, old, new = (
+            load_model(str(folder), "cpu", "float32", four_bit=bool(more))(ids).logits.log_softmax(-1)
+            for folder in (tiny_donor_folder, files / "converted", out)
+        )
+    assert (donor.exp() * (donor - new)).sum() < (donor.exp() * (donor - old)).sum()
+
+
+@pytest.mark.parametrize("kind", ["pretrain", "distill", "finetune"])
+def test_an_interrupted_run_resumes_to_the_same_weights(kind, files, tmp_path, monkeypatch):
+    norn(*command(kind, files, tmp_path / "whole"))
+
+    def interrupt(self, args, state, control, **_):
+        if state.global_step == 4:  # the checkpoint is written, and not yet marked as complete
+            raise KeyboardInterrupt
+        mark(self, args, state, control)
+
+    mark = training_run._Checkpoints.on_save
+    with monkeypatch.context() as patch:
+        patch.setattr(training_run._Checkpoints, "on_save", interrupt)
+        assert norn(*command(kind, files, tmp_path / "cut")).exit_code
+    assert "Resuming from checkpoint-2" in norn(*command(kind, files, tmp_path / "cut")).output
+    torch.testing.assert_close(weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=0)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["cut", "whole"]
+
+
+def test_accumulating_and_two_processes_match_one(files, tmp_path):
+    norn(*command("pretrain", files, tmp_path / "one"))
+    norn(*command("pretrain", files, tmp_path / "accumulated", "--accumulate", "2"))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"]
+    launch += ["--main_process_ip", "127.0.0.1", "--main_process_port", port, "-m", "norn.scripts.cli"]
+    arguments = map(str, launch + command("pretrain", files, tmp_path / "two"))
+    subprocess.run(list(arguments), check=True, timeout=100, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    for other in ("accumulated", "two"):
+        torch.testing.assert_close(weights(tmp_path / other), weights(tmp_path / "one"), rtol=0, atol=1e-4)
+
+
+def test_segments_with_the_cache_carried_give_the_loss_of_one_pass(files, tmp_path):
+    def first_loss(segment):
+        output = norn(*command("pretrain", files, tmp_path / segment, "--segment", segment, "--lr", "0")).output
+        return output.split("'loss': ")[1].split(",")[0]
+
+    assert first_loss("7") == first_loss("100")
+
+
+def test_only_replies_are_learned_even_where_the_template_rewrites_history():
+    tokenizer, thought = tiny.tokenizer(), {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nYes."}
+    documents = chat_documents(tokenizer, Record("here", {"messages": [chat(1)[0], thought, *chat(2)]}))
+    learned = [tokenizer.decode(document.ids[document.learned]) for document in documents]
+    assert [text.count("Hm.") for text in learned] == [0, 1]
+    assert learned[0].endswith("Élodie did.<|im_end|>\n")
+    assert not any("Who" in text for text in learned)
+
+
+def test_packing_keeps_every_token_and_never_predicts_across_documents():
+    documents = [text_document(tiny.tokenizer(), "x" * size) for size in (3, 25, 6, 1, 9)]
+    rows = list(Packed(documents, 10))
+    assert sum(row["attention_mask"].sum() for row in rows) == sum(len(document.ids) for document in documents)
+    assert all((row["labels"][row["position_ids"] == 0] == -100).all() for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("{not json", "line 2 is not JSON"),
+        ('{"text": "hello"}', 'line 2 needs "messages"'),
+        ('{"messages": [{"role": "robot", "content": "hi"}]}', "line 2: message 1 has role 'robot'"),
+        ('{"messages": [{"role": "user", "content": ""}]}', "line 2: message 1 has no text"),
+        ('{"messages": [{"role": "user", "content": "hi"}]}', "line 2 needs an assistant's reply"),
+    ],
+)
+def test_bad_data_is_refused_with_its_line_before_training(line, message, files, tmp_path):
+    (tmp_path / "bad.jsonl").write_text(json.dumps({"messages": chat(1)}) + "\n" + line)
+    with pytest.raises(ValueError, match=message):
+        norn("train", "finetune", files / "converted", tmp_path / "out", "--data", tmp_path / "bad.jsonl")
+    assert [path.name for path in tmp_path.iterdir()] == ["bad.jsonl"]
