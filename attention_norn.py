@@ -185,7 +185,7 @@ class NornAttention(nn.Module):
         """Tokens that leave the window, with the rotation and the final priority that they have in the bank."""
         priority = leavers.priority
         if self.scorer is not None:
-            priority = priority.add(self.scorer.remark_lifetime(remarks, bank.followers), alpha=POSITION_RANGE)
+            priority = priority.add(self.scorer.remark(remarks, bank.followers), alpha=POSITION_RANGE)
         return Entries(bank.key_rotation(leavers.keys), leavers.values, priority)
 
     def _read_blocks(

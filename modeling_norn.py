@@ -20,11 +20,11 @@ from transformers.utils.deprecation import deprecate_kwarg
 from .attention_norn import NornAttention, NornRMSNorm
 from .cache_norn import LayerState, NornCache
 from .configuration_norn import NornConfig
-from .cpu_norn import fast_products
 from .generation_norn import NornGenerationMixin, as_norn_cache
 from .hub_norn import NornHubMixin
 from .identity_norn import origin_of
 from .positions_norn import Layout, NornRotary, find_system_turn, locate_tokens, plan_layout
+from .precision_norn import fast_products
 from .scorer_norn import SlotScorer
 from .titans_hrr_layer import TitansHRR
 from .trace_norn import trace_memory

@@ -9,13 +9,14 @@ For copy r and bin f, with g = (f + r) % F:
 """
 
 import math
-from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from .precision_norn import without_autocast
 
 SOFTNESS = 0.01  # a unit key is z / sqrt(|z|^2 + SOFTNESS)
 CHUNK = 32
@@ -71,12 +72,6 @@ def _tables(width: int, copies: int, device: torch.device) -> Tables:
         with torch.inference_mode(False):  # autograd may use them later
             _TABLES[key] = _build_tables(*key)
     return _TABLES[key]
-
-
-def without_autocast(device: torch.device) -> AbstractContextManager:
-    """Entering torch.autocast costs as much as several small ops, so it is entered only to switch it off."""
-    enabled = device.type != "meta" and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if enabled else nullcontext()
 
 
 def to_spectrum(x: Tensor) -> Tensor:

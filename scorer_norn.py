@@ -7,10 +7,10 @@ from transformers import initialization as init
 
 from .configuration_norn import NornConfig
 from .positions_norn import LOOK_AHEAD
-from .scan_titans_hrr import without_autocast
+from .precision_norn import KeptInFp32, without_autocast
 
 
-class SlotScorer(nn.Module):
+class SlotScorer(KeptInFp32):
     """A lifetime has two parts: what a key/value head will want from the token, and whether it is part of a remark.
 
     A remark is a statement that stands out from its text, and so may be asked about much later. Its first words rarely
@@ -27,8 +27,7 @@ class SlotScorer(nn.Module):
         self.hidden_bias = nn.Buffer(torch.empty(size, dtype=torch.float32))
         self.score_weight = nn.Buffer(torch.empty(scores, size, dtype=torch.float32))
         self.score_bias = nn.Buffer(torch.empty(scores, dtype=torch.float32))
-        self.remark_weight = nn.Buffer(torch.empty(LOOK_AHEAD, dtype=torch.float32))
-        self.remark_bias = nn.Buffer(torch.empty(1, dtype=torch.float32))
+        self.remark = RemarkLifetime(config)
 
     def reset_parameters(self) -> None:
         """Unfitted lifetimes are all equal, so the slots keep the latest tokens."""
@@ -40,13 +39,22 @@ class SlotScorer(nn.Module):
         with without_autocast(x.device):
             hidden = F.silu(F.linear(x.detach().to(self.hidden_weight.dtype), self.hidden_weight, self.hidden_bias))
             scores = F.linear(hidden, self.score_weight, self.score_bias).float()
-        return self._lifetime(scores[..., :-1]).mT, scores[..., -1]
+        return _lifetime(scores[..., :-1], self.horizon).mT, scores[..., -1]
 
-    def remark_lifetime(self, remarks: Tensor, followers: Tensor) -> Tensor:
-        """[B, 1, C], from remark scores [B, N] and the places among them [B, C, LOOK_AHEAD] of each token's own on."""
+
+class RemarkLifetime(nn.Module):
+    def __init__(self, config: NornConfig) -> None:
+        super().__init__()
+        self.horizon = config.slot_horizon
+        self.weight = nn.Buffer(torch.empty(LOOK_AHEAD, dtype=torch.float32))
+        self.bias = nn.Buffer(torch.empty(1, dtype=torch.float32))
+
+    def forward(self, remarks: Tensor, followers: Tensor) -> Tensor:
+        """[B, 1, C], from remark scores [B, N] and the places in them [B, C, LOOK_AHEAD] of each token and the next."""
         scores = remarks.gather(1, followers.flatten(1)).view(followers.shape)
-        return self._lifetime((scores * self.remark_weight).sum(2) + self.remark_bias)[:, None]
+        return _lifetime((scores * self.weight).sum(2) + self.bias, self.horizon)[:, None]
 
-    def _lifetime(self, score: Tensor) -> Tensor:
-        """Exponential in the score, with a soft limit so that a full bank still admits new tokens."""
-        return score.sigmoid().mul_(self.horizon).long()
+
+def _lifetime(score: Tensor, horizon: int) -> Tensor:
+    """Exponential in the score, with a soft limit so that a full bank still admits new tokens."""
+    return score.sigmoid().mul_(horizon).long()

@@ -1,7 +1,6 @@
 """The Titans-HRR memory layer: gated writes to a holographic state of fixed size. See docs/memory.md."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -10,7 +9,8 @@ from torch import Tensor, nn
 from transformers import initialization as init
 
 from .configuration_norn import NornConfig
-from .scan_titans_hrr import from_spectrum, scan, to_spectrum, without_autocast
+from .precision_norn import KeptInFp32, without_autocast
+from .scan_titans_hrr import from_spectrum, scan, to_spectrum
 
 CONV_HISTORY = 3  # earlier tokens that the keys' convolution sees
 HALF_LIVES = (100, 100_000)  # initial, in tokens, of the first and the last head
@@ -66,7 +66,7 @@ class Prior(nn.Module):
         return planes.unsqueeze(2).float()
 
 
-class Gates(nn.Module):
+class Gates(KeptInFp32):
     """The parameters that stay in fp32: those of surprise, rate and retention, and the prior."""
 
     def __init__(self, config: NornConfig) -> None:
@@ -105,15 +105,6 @@ class Gates(nn.Module):
             pair = torch.cat([q, k], -1).float()
             surprise = F.linear(pair, self.surprise_weight.float(), self.surprise_bias.float()).sigmoid().squeeze(-1)
         return surprise, F.softplus(rate) * surprise, forgetting.neg().sigmoid()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Gates":
-        """`model.to(bfloat16)` moves the gates without rounding them, which would shift half-lives by up to 3%."""
-
-        def keeping_precision(tensor: Tensor) -> Tensor:
-            moved = fn(tensor)
-            return tensor.to(moved.device) if moved.itemsize < tensor.itemsize == 4 else moved
-
-        return super()._apply(keeping_precision, recurse)
 
 
 class ReadNorm(nn.RMSNorm):

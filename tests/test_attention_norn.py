@@ -19,7 +19,7 @@ def plain_attention(attention, rotary, x):
     @functools.cache
     def priority(j, head):
         ahead = remarks[0, [j + min(offset, window - 1) for offset in range(12)]]
-        remark = (ahead @ scorer.remark_weight + scorer.remark_bias).sigmoid() * config.slot_horizon
+        remark = (ahead @ scorer.remark.weight + scorer.remark.bias).sigmoid() * config.slot_horizon
         return j + int(lifetimes[0, head, j]) + int(remark)
 
     def compressed(position):

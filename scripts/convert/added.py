@@ -11,7 +11,7 @@ from torch import Tensor
 from ...cache_norn import write_tensors
 from ...configuration_norn import NornConfig
 from ...modeling_norn import NornForCausalLM
-from ..fit.layers import Progress, is_added
+from ..fit.layers import is_added
 from .donor import Donor
 
 FORMAT = "norn-added-weights-1"
@@ -20,28 +20,19 @@ SETTINGS = ("sliding_window", "num_sinks", "num_slots", "slot_span", "slot_horiz
 
 class AddedWeights(NamedTuple):
     tensors: dict[str, Tensor]
-    notes: dict[str, Any]  # the donor and settings that they were fitted for, and on how much text
+    notes: dict[str, Any]  # the donor and settings that they were fitted for, and a sentence on how
 
     @classmethod
-    def fitted(
-        cls, progress: Progress, donor: Donor, config: NornConfig, tokens: int, own_text: bool
-    ) -> "AddedWeights":
-        notes = {
-            "donor": donor.name,
-            "donor_digest": donor.digest,
-            "settings": {name: value for name, value in config.to_dict().items() if _is_setting(name)},
-            "calibration_tokens": tokens,
-            "own_text": own_text,
-            "explained": progress.explained,
+    def of(cls, tensors: dict[str, Tensor], donor: Donor, config: NornConfig, training: str) -> "AddedWeights":
+        """In the donor's dtype, but for the parts that always run in fp32."""
+        stored = {
+            name: tensor.detach().to("cpu", torch.float32 if ".gates." in name or ".scorer." in name else donor.dtype)
+            for name, tensor in tensors.items()
         }
-        return cls(progress.added, notes).stored_as(donor.dtype)
-
-    def stored_as(self, dtype: torch.dtype) -> "AddedWeights":
-        tensors = {
-            name: tensor.detach().to("cpu", torch.float32 if ".gates." in name or ".scorer." in name else dtype)
-            for name, tensor in self.tensors.items()
-        }
-        return self._replace(tensors=tensors)
+        settings = {name: value for name, value in config.to_dict().items() if _is_setting(name)}
+        return cls(
+            stored, {"donor": donor.name, "donor_digest": donor.digest, "settings": settings, "training": training}
+        )
 
     def for_config(self, config: NornConfig) -> "AddedWeights":
         """Those that a model of this config has; refuses if any is missing."""

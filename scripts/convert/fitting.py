@@ -14,8 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from ...cache_norn import write_tensors
 from ...configuration_norn import NornConfig
-from ..data import read_documents
-from ..fit.calibration import CHARACTERS_PER_TOKEN, Calibration, build_calibration
+from ..fit.calibration import Calibration, build_calibration, read_texts
 from ..fit.layers import Progress, fit_layers
 from ..fit.prose import count_steps, library_texts, write_prose
 from ..loading import load_model, pick_device, pick_dtype
@@ -23,7 +22,6 @@ from .added import AddedWeights
 from .donor import Donor
 
 LONGEST_SEQUENCE = 8192
-MOST_CHARACTERS = 50_000_000  # read from each --text
 FP32_PARAMETERS = 10**9  # a larger donor writes its prose in half precision on any CPU, to fit in memory
 
 
@@ -42,7 +40,7 @@ def fit(donor: Donor, config: NornConfig, tokenizer: Any, fitting: Fitting, chec
     length = min(3 * (config.sliding_window + config.num_slots), donor.reach, LONGEST_SEQUENCE, fitting.tokens)
     length = max(length, config.sliding_window + 128)
     sequences = -(-fitting.tokens // length)
-    texts = [text for source in fitting.texts for text in _read(source, length)]
+    texts = read_texts(fitting.texts, length)
     # A checkpoint serves only the job that wrote it.
     job = json.dumps([config.to_dict(), donor.digest, texts, fitting.tokens, fitting.seed], sort_keys=True)
     job = hashlib.sha256(job.encode()).hexdigest()
@@ -74,23 +72,13 @@ def fit(donor: Donor, config: NornConfig, tokenizer: Any, fitting: Fitting, chec
                 left = bars.tasks[task].time_remaining
                 eta = "" if left is None else f", {left / 60:.1f} minutes left"
                 console.print(f"Fitted layer {progress.layers_done} of {config.num_hidden_layers}{eta}")
-    return AddedWeights.fitted(progress, donor, config, calibration.input_ids.numel(), own_text=not fitting.texts)
-
-
-def _read(source: str, length: int) -> list[str]:
-    """Texts of a source. Each gives a sequence in turn, so a long one is cut into several and short ones are joined."""
-    shortest, longest = length * CHARACTERS_PER_TOKEN, 400_000
-    texts, total = [""], 0
-    for document in read_documents([source]):
-        for start in range(0, len(document), longest):
-            piece = document[start : start + longest]
-            if len(texts[-1]) < shortest:
-                texts[-1] = f"{texts[-1]}\n\n{piece}".lstrip()
-            else:
-                texts.append(piece)
-        if (total := total + len(document)) > MOST_CHARACTERS:
-            break
-    return texts
+    if shares := list(progress.explained.values()):
+        console.print(
+            f"On held-out text, a memory layer closes {sum(shares) / len(shares):.1%} of the gap to the donor"
+        )
+    source = "supplied text" if fitting.texts else "the donor's own prose and Python's standard library"
+    training = f"They were fitted layer by layer on {calibration.input_ids.numel():,} tokens of {source}."
+    return AddedWeights.of(progress.added, donor, config, training)
 
 
 def _own_prose(donor: Donor, tokenizer: Any, fitting: Fitting, sequences: int, bars: Bars) -> list[str]:

@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..data import read_documents
 from .statements import Statements
 
 CHARACTERS_PER_TOKEN = 6  # generous, so that a span fills its sequence
+LONGEST_TEXT = 400_000  # characters
+MOST_CHARACTERS = 50_000_000  # read from each source
 SENTENCE_END = re.compile(r"(?<=[.!?:\"”])(?=\s)|(?=\n\n)")
 SENTENCE = re.compile(r"(?<=[.!?] )[A-Z][^.!?]{25,140}[.!?]")
 
@@ -17,6 +20,24 @@ SENTENCE = re.compile(r"(?<=[.!?] )[A-Z][^.!?]{25,140}[.!?]")
 class Calibration(NamedTuple):
     input_ids: Tensor  # [sequences, length]
     planted: Tensor  # [sequences, length], true on the tokens of a remark
+
+
+def read_texts(sources: list[str], length: int) -> list[str]:
+    """Each text gives a sequence of `length` tokens in turn, so long documents are cut and short ones joined."""
+    texts: list[str] = []
+    for source in sources:
+        total = 0
+        texts.append("")
+        for document in read_documents([source]):
+            for start in range(0, len(document), LONGEST_TEXT):
+                piece = document[start : start + LONGEST_TEXT]
+                if len(texts[-1]) < length * CHARACTERS_PER_TOKEN:
+                    texts[-1] = f"{texts[-1]}\n\n{piece}".lstrip()
+                else:
+                    texts.append(piece)
+            if (total := total + len(document)) > MOST_CHARACTERS:
+                break
+    return texts
 
 
 def build_calibration(texts: list[str], tokenizer: Any, sequences: int, length: int, seed: int) -> Calibration:

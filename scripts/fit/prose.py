@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, StoppingCriteriaList
 
-from ...cpu_norn import fast_products
+from ...precision_norn import fast_products
 
 PASSAGE_TOKENS = 160
 PASSAGES = 6  # a text; they share its opening, so that later ones look back at earlier ones

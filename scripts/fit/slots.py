@@ -78,8 +78,8 @@ def fit_scorer(scorer: SlotScorer, config: NornConfig, x: Tensor, worth: Tensor,
         scorer.score_weight.copy_(score.weight)
         scorer.score_bias.copy_(score.bias + F.pad(shift, (0, 1)).to(device))
         weight, bias = _fit_look_ahead(scores[:, -1], planted, config)
-        scorer.remark_weight.copy_(weight)
-        scorer.remark_bias.copy_(bias - math.log(config.slot_horizon))
+        scorer.remark.weight.copy_(weight)
+        scorer.remark.bias.copy_(bias - math.log(config.slot_horizon))
 
 
 def _exposure(length: int, config: NornConfig) -> Tensor:

@@ -1,4 +1,4 @@
-"""Keeps half-precision models fast on CPUs that have no half-precision arithmetic."""
+"""Where a half-precision model works in fp32: for accuracy, and for speed on CPUs with no half-precision arithmetic."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 MIN_TOKENS = 12  # with fewer, widening the weights costs more than it saves
@@ -18,6 +18,23 @@ NATIVE = (
     if torch.backends.mkldnn.is_available()
     else {}
 )
+
+
+class KeptInFp32(nn.Module):
+    """`model.to(bfloat16)` moves this module without rounding it, which would shift half-lives and lifetimes."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "KeptInFp32":
+        def keeping_precision(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            return tensor.to(moved.device) if moved.itemsize < tensor.itemsize == 4 else moved
+
+        return super()._apply(keeping_precision, recurse)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager:
+    """Entering torch.autocast costs as much as several small ops, so it is entered only to switch it off."""
+    enabled = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if enabled else nullcontext()
 
 
 class _WidenedLinear(TorchFunctionMode):
