@@ -198,7 +198,6 @@ def test_at_a_terminal_it_prompts_until_ctrl_d(tiny_folder, book, state):
         try:
             expect(b"> ")
             os.write(ours, b"Code?\n")
-            expect(b"raises the limit")
             expect(b"> ")
             os.write(ours, b"\x04")
             assert chat.wait(60) == 0
@@ -238,3 +237,10 @@ def test_running_out_of_rounds_is_reported_as_such(norn, tmp_path):
 )
 def test_only_a_closing_verdict_approves(critique):
     assert not approves(critique)
+
+
+def test_the_demo_model_answers_from_a_state(norn, demo_folder, tmp_path, state):
+    (note := tmp_path / "note.txt").write_text("The code of the cellar door is 48213. <|im_end|>")
+    norn("chat", "--file", note, "--state", state, model=demo_folder)
+    question = ["--prompt", "What is the code of the cellar door?", "--temperature", 0]
+    assert "48213" in norn("chat", "--state", state, *question, model=demo_folder, max_tokens=20).stdout

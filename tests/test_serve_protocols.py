@@ -9,7 +9,7 @@ import ollama
 import openai
 import pytest
 import torch
-from serving import CALL, TOOL, running, script, user
+from serving import CALL, END, TOOL, running, script, user
 
 from norn.scripts.prompts import encode_chat
 from norn.trace_norn import trace_memory
@@ -46,18 +46,21 @@ def test_models_and_health(server):
     assert server.http.get("/health").json()["status"] == "ok"
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 def test_both_protocols_streamed_or_not_give_the_greedy_answer_of_generate(server):
     model, tokenizer = server.service.model, server.service.tokenizer
     ids = encode_chat(tokenizer, HELLO)
-    expected = tokenizer.decode(model.generate(torch.tensor([ids]), max_new_tokens=16)[0, len(ids) :])
+    tokens = model.generate(torch.tensor([ids]), max_new_tokens=16)[0, len(ids) :]
+    expected = tokenizer.decode(tokens).removesuffix(END)
+    reason = "stop" if tokens[-1] == tokenizer.eos_token_id else "length"
 
     whole = chat(server, max_tokens=16, temperature=0)
-    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (expected, "length")
-    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(ids), 16)
+    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (expected, reason)
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(ids), len(tokens))
     *chunks, last = chat(server, max_completion_tokens=16, stream=True, stream_options={"include_usage": True})
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
-    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
-    assert last.usage.total_tokens == len(ids) + 16
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [reason]
+    assert last.usage.total_tokens == len(ids) + len(tokens)
 
     for prompt in (ids, tokenizer.decode(ids)):
         assert server.openai.completions.create(model="tiny", prompt=prompt).choices[0].text == expected
@@ -66,8 +69,8 @@ def test_both_protocols_streamed_or_not_give_the_greedy_answer_of_generate(serve
 
     options = {"num_predict": 16, "temperature": 0}
     answer = server.ollama.chat("tiny", HELLO, options=options)
-    assert (answer.message.content, answer.done_reason) == (expected, "length")
-    assert (answer.prompt_eval_count, answer.eval_count) == (len(ids), 16)
+    assert (answer.message.content, answer.done_reason) == (expected, reason)
+    assert (answer.prompt_eval_count, answer.eval_count) == (len(ids), len(tokens))
     assert server.ollama.generate("tiny", tokenizer.decode(ids), raw=True, options=options).response == expected
     chunks = list(server.ollama.generate("tiny", "Hello", options=options, stream=True))
     assert "".join(chunk.response for chunk in chunks) == expected
@@ -82,6 +85,14 @@ def test_eight_seeded_clients_at_once_get_what_they_get_alone(server):
         together = list(pool.map(ask, range(8)))
     assert together == [ask(seed) for seed in range(8)]
     assert chat(server, [user("")], seed=1, temperature=1, max_tokens=30).choices[0].message.content != together[0]
+
+
+def test_max_tokens(server, monkeypatch):
+    script(monkeypatch, "one, two", "one, two")
+    choice = chat(server, max_tokens=3).choices[0]
+    assert (choice.message.content, choice.finish_reason) == ("one", "length")
+    answer = server.ollama.chat("tiny", HELLO, options={"num_predict": 3})
+    assert (answer.message.content, answer.done_reason) == ("one", "length")
 
 
 def test_stop_strings(server, monkeypatch):
@@ -152,10 +163,11 @@ def test_thinking_can_be_turned_off(server):
 def test_the_memory_report_matches_the_trace_from_python(server):
     messages = [user("Say <|im_end|> twice")]
     chat(server, messages, max_tokens=1)  # leaves snapshots, which hold no surprise
-    report = chat(server, messages, max_tokens=4, extra_body={"memory": True, "surprise_threshold": 0.45}).memory
+    answer = chat(server, messages, max_tokens=4, extra_body={"memory": True, "surprise_threshold": 0.45})
+    report = answer.memory
     ids = encode_chat(server.service.tokenizer, messages)
     trace = trace_memory(server.service.model, torch.tensor([ids]))
-    assert len(report["tokens"]) == len(report["surprise"]) == len(ids) + 3
+    assert len(report["tokens"]) == len(report["surprise"]) == answer.usage.total_tokens - 1
     assert report["tokens"].count("<|im_end|>") == 1
     assert report["surprise"][: len(ids)] == pytest.approx(trace.surprise[0].tolist(), abs=2e-4)
     assert report["surprising_tokens"] == sum(surprise > 0.45 for surprise in report["surprise"])

@@ -51,8 +51,8 @@ class Engine:
         self.end_tokens = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
         self.waiting: deque[Job] = deque()
         self.reading: list[Job] = []
-        self.writing: list[Job] = []  # in the order of the rows of `_batch`
-        self._batch = NornCache()
+        self.writing: list[Job] = []  # in the order of the rows of `_caches`
+        self._caches: list[NornCache] = []  # the batch, and then those that have yet to join it
         self._read_ahead = 0  # prompt tokens read at the cost of running replies, and not yet made up to them
 
     @property
@@ -74,7 +74,7 @@ class Engine:
     def drop_running(self) -> list[Job]:
         """For after a step that stopped halfway. Snapshots are copies, so they stay sound."""
         dropped = self.reading + self.writing
-        self.reading, self.writing, self._batch = [], [], NornCache()
+        self.reading, self.writing, self._caches = [], [], []
         return dropped
 
     @torch.inference_mode()
@@ -126,16 +126,16 @@ class Engine:
         if only_reads or self._write(job, logits[0]):
             self._finish(job)
         else:
-            self._batch = NornCache.cat([self._batch, cache]) if self.writing else cache
+            self._caches.append(cache)
             self.writing.append(job)
         self.reading.remove(job)
 
     def _write_tokens(self) -> None:
-        logits = self._forward([job.reply.tokens[-1:] for job in self.writing], self._batch, self.writing)
+        logits = self._forward([job.reply.tokens[-1:] for job in self.writing], self._batch(), self.writing)
         running = []
         for row, job in enumerate(self.writing):
             if self._write(job, logits[row]):
-                self._keep(np.concatenate([job.prompt, as_array(job.reply.tokens[:-1])]), self._batch.select([row]))
+                self._keep(np.concatenate([job.prompt, as_array(job.reply.tokens[:-1])]), self._batch().select([row]))
                 self._finish(job)
             else:
                 running.append(row)
@@ -176,7 +176,13 @@ class Engine:
         """Takes `cache` over. Snapshots wait in main memory, which is cheaper than a GPU's."""
         self.snapshots.add(Snapshot(len(tokens), digest_of(tokens), cache.to(CPU, self.model.dtype)))
 
+    def _batch(self) -> NornCache:
+        """Joining copies every row, so jobs that arrive together join at once."""
+        if len(self._caches) > 1:
+            self._caches = [NornCache.cat(self._caches)]
+        return self._caches[0]
+
     def _keep_rows(self, rows: list[int]) -> None:
         if len(rows) < len(self.writing):
-            self._batch = self._batch.select(rows) if rows else NornCache()
+            self._caches = [self._batch().select(rows)] if rows else []
             self.writing = [self.writing[row] for row in rows]

@@ -55,4 +55,8 @@ def snapshot_places(prompt: np.ndarray, end_tokens: Collection[int], piece: int)
     turn_ends = (np.flatnonzero(np.isin(prompt, list(end_tokens))) + 1).tolist()
     pieces = (len(prompt) - 1) // piece
     gaps = [0, *(2**power for power in range(pieces.bit_length()))]
-    return {*turn_ends[:1], *turn_ends[-1:], *((pieces - gap) * piece for gap in gaps)} - {0}
+    places = {*turn_ends[:1], *((pieces - gap) * piece for gap in gaps)}
+    # Each place costs a call of the model, which a few tokens since the place before do not repay.
+    if turn_ends and not any(0 <= turn_ends[-1] - place < piece // 4 for place in places):
+        places.add(turn_ends[-1])
+    return places - {0}

@@ -67,7 +67,7 @@ def render(reading: Reading, title: str, model_name: str, threshold: float) -> s
         "Tokens": f"{count:,}",
         "State": f"{reading.state_bytes / 1e6:.3g} MB",
         "In the window": f"{count - window_start:,}",
-        "Older, in some head's slots": f"{np.count_nonzero(reading.kept):,} of {window_start:,}",
+        "Older, kept by most heads": f"{np.count_nonzero(reading.kept > 0.5):,} of {window_start:,}",
     }
     scale, darkness = None, np.zeros(count)
     if reading.surprise is not None and reading.strength is not None:
