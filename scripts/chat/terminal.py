@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
 from rich.progress import Progress as ProgressBar
@@ -53,7 +54,7 @@ def show(events: Iterable[Event]) -> None:
             if isinstance(event, Reasoning):
                 notes.print(printable(event.text), end="")
             elif isinstance(event, Content):
-                print(printable(event.text), end="", flush=True)
+                typer.echo(printable(event.text).encode(), nl=False)  # UTF-8, whatever the locale can spell
             last = event
     if isinstance(last, Done) and last.tokens:
         print(flush=True)
