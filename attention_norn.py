@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .configuration_norn import NornConfig
+from .linear_norn import linear
 from .positions_norn import BLOCK, EMPTY, POSITION_RANGE, Bank, Layout, Step, as_bias
 from .scorer_norn import SlotScorer
 
@@ -37,7 +38,7 @@ class Entries(NamedTuple):
         return Entries(*(tensor.flatten(0, 2).index_select(0, flat).unflatten(0, index.shape) for tensor in self))
 
     def put_(self, index: Tensor, new: "Entries") -> None:
-        wide = index[..., None].expand_as(new.keys)
+        wide = index.unsqueeze(3).expand_as(new.keys)
         self.keys.scatter_(2, wide, new.keys)
         self.values.scatter_(2, wide, new.values)
         self.priority.scatter_(2, index.expand_as(new.priority), new.priority)
@@ -51,17 +52,18 @@ class Entries(NamedTuple):
         )
 
     def blank(self, count: int) -> "Entries":
+        """Empty entries of this kind, which take no memory until they are copied."""
         shape = (*self.keys.shape[:2], count, self.keys.shape[-1])
-        return Entries(
-            self.keys.new_zeros(shape), self.values.new_zeros(shape), self.priority.new_full(shape[:3], EMPTY)
-        )
+        zeros = self.keys.new_zeros(()).expand(shape)
+        return Entries(zeros, zeros, self.priority.new_full((), EMPTY).expand(shape[:3]))
 
 
 class Part(NamedTuple):
     """One set of keys, with the queries rotated as that set needs."""
 
     queries: Tensor  # [B, H * G, C, D]
-    entries: Entries
+    keys: Tensor  # [B, H, N, D]
+    values: Tensor
     bias: Tensor  # [B, H or 1, C, N]
 
 
@@ -80,20 +82,22 @@ def attend(window: Part, bank: Part | None, dropout: float = 0.0) -> Tensor:
         far_q, far_k, far_v, far_bias = _grouped(bank)
         keys = torch.cat([F.pad(k, (0, width)), F.pad(far_k, (width, 0))], 2)
         values = F.pad(torch.cat([v, far_v], 2), (0, width))
-        queries, bias = torch.cat([q, far_q], 3), torch.cat([bias, far_bias], 3)
+        queries, bias = torch.cat([q, far_q], 3), torch.cat([bias.expand(*far_bias.shape[:3], -1), far_bias], 3)
         out = F.scaled_dot_product_attention(queries, keys, values, bias, dropout, scale=scale)[..., :width]
     return out.reshape(window.queries.shape)
 
 
 def _grouped(part: Part) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Views with B * H as the batch, so that a group of query heads shares its keys and bias without a copy."""
-    rows, heads, count, width = part.entries.keys.shape
-    length = part.queries.shape[2]
-    # One token's query heads pose as tokens: the keys are then read once.
-    q = part.queries.reshape(rows * heads, *((1, -1) if length == 1 else (-1, length)), width)
-    shape = (-1, q.shape[1], -1, -1)
-    k, v = (tensor.reshape(rows * heads, 1, count, width).expand(shape) for tensor in part.entries[:2])
-    return q, k, v, part.bias.to(q.dtype).expand(-1, heads, -1, -1).reshape(rows * heads, 1, length, count)
+    """Views in which a group of query heads shares its keys and its bias without a copy."""
+    q, k, v, bias = part
+    (rows, heads, count, width), length = k.shape, q.shape[2]
+    if bias.dtype != q.dtype:  # under autocast
+        bias = bias.clamp(min=torch.finfo(q.dtype).min / 2).to(q.dtype)
+    if length == 1:  # the query heads pose as tokens, so that the keys are read once
+        return q.reshape(rows, heads, -1, width), k, v, bias
+    q = q.reshape(rows * heads, -1, length, width)
+    k, v = (tensor.reshape(rows * heads, 1, count, width).expand(-1, q.shape[1], -1, -1) for tensor in (k, v))
+    return q, k, v, bias.expand(-1, heads, -1, -1).reshape(rows * heads, 1, length, count)
 
 
 def _can_merge(q: Tensor) -> bool:
@@ -144,6 +148,8 @@ class NornAttention(nn.Module):
         attends_to_all = self.config.full_prefill and state is None
         if state is None or remarks is None:
             state, remarks = new.blank(layout.window + layout.bank_size), new_remarks.new_zeros(len(x), layout.window)
+            if layout.step is not None:
+                state = Entries(*(tensor.contiguous() for tensor in state))
         elif state.keys.dtype != v.dtype:
             state = Entries(state.keys.to(v.dtype), state.values.to(v.dtype), state.priority)
         if layout.step is None:
@@ -152,12 +158,16 @@ class NornAttention(nn.Module):
             out = self._read_step(q, new, new_remarks, layout, layout.step, state, remarks)
         if attends_to_all:
             out = self.attend_to_all(layout.rotation(q), new.keys, v, layout)
-        return self.o_proj(out.transpose(1, 2).flatten(2)), state, remarks
+        return linear(self.o_proj, out.transpose(1, 2).flatten(2)), state, remarks
 
     def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Unrotated queries, keys and values, [B, heads, T, D]."""
         shape = (*x.shape[:2], -1, self.head_dim)
-        q, k, v = self.q_proj(x).view(shape), self.k_proj(x).view(shape), self.v_proj(x).view(shape)
+        q, k, v = (
+            linear(self.q_proj, x).view(shape),
+            linear(self.k_proj, x).view(shape),
+            linear(self.v_proj, x).view(shape),
+        )
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
         return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
@@ -201,7 +211,13 @@ class NornAttention(nn.Module):
             if block.bank is not None:
                 leavers = self._for_bank(recent.take(block.bank.followers[:, None, :, 0]), remarks, block.bank)
                 far, bank = _admit(block_q, leavers, bank, block.bank)
-            outs.append(attend(Part(rotated_q, recent, block.window_bias[:, None]), far, self.dropout * self.training))
+            outs.append(
+                attend(
+                    Part(rotated_q, recent.keys, recent.values, block.window_bias[:, None]),
+                    far,
+                    self.dropout * self.training,
+                )
+            )
             ring = recent.take(block.ring_sources[:, None])
             remarks = remarks.gather(1, block.ring_sources)
             if block.ring_filled is not None:
@@ -221,16 +237,18 @@ class NornAttention(nn.Module):
             admitted = (candidate.priority > weakest) & step.bank.leaves[:, None]
             # A candidate that is turned away lands on its own place, which is overwritten below.
             state.put_(torch.where(admitted, spot + window, step.place), candidate)
-            bank = state.span(window, window + step.bank.visible.shape[2])
-            far = Part(step.bank.query_rotation(q), bank, step.bank.visible[:, None])
+            far = _part(step.bank.query_rotation(q), state, window, step.bank.visible)
         if layout.mask is not None:
             new = new.where(layout.mask[:, None], leaver)
-            new_remarks = new_remarks.where(layout.mask, remarks.gather(1, step.place[:, 0]))
+            new_remarks = new_remarks.where(layout.mask, remarks.gather(1, step.place.squeeze(1)))
         state.put_(step.place, new)
-        remarks.scatter_(1, step.place[:, 0], new_remarks)
-        return attend(
-            Part(layout.rotation(q), state.span(0, step.window_bias.shape[2]), step.window_bias[:, None]), far
-        )
+        remarks.scatter_(1, step.place.squeeze(1), new_remarks)
+        return attend(_part(layout.rotation(q), state, 0, step.window_bias), far)
+
+
+def _part(q: Tensor, state: Entries, start: int, bias: Tensor) -> Part:
+    count = bias.shape[3]
+    return Part(q, state.keys.narrow(2, start, count), state.values.narrow(2, start, count), bias)
 
 
 def _admit(q: Tensor, leavers: Entries, held: Entries, bank: Bank) -> tuple[Part, Entries]:
@@ -244,5 +262,5 @@ def _admit(q: Tensor, leavers: Entries, held: Entries, bank: Bank) -> tuple[Part
     visible = present & (present.cumsum(3, dtype=torch.int32) <= size)
     kept = visible[:, :, -1]
     best = (~kept).byte().argsort(dim=2, stable=True)[..., :size]
-    far = Part(bank.query_rotation(q), candidates, as_bias(visible, q.dtype))
+    far = Part(bank.query_rotation(q), candidates.keys, candidates.values, as_bias(visible, q.dtype))
     return far, candidates.take(best).where(kept.gather(2, best))

@@ -23,8 +23,8 @@ from .configuration_norn import NornConfig
 from .generation_norn import NornGenerationMixin, as_norn_cache
 from .hub_norn import NornHubMixin
 from .identity_norn import origin_of
+from .linear_norn import linear
 from .positions_norn import Layout, NornRotary, find_system_turn, locate_tokens, plan_layout
-from .precision_norn import fast_products
 from .scorer_norn import SlotScorer
 from .titans_hrr_layer import TitansHRR
 from .trace_norn import trace_memory
@@ -43,7 +43,7 @@ class NornMLP(nn.Module):
         self.act_fn = ACT2FN[config.hidden_act]
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+        return linear(self.down_proj, self.act_fn(linear(self.gate_proj, x)) * linear(self.up_proj, x))
 
 
 class NornBlock(GradientCheckpointingLayer):
@@ -61,7 +61,9 @@ class NornBlock(GradientCheckpointingLayer):
         attended, entries, remarks = self.self_attn(x, layout, entries, remarks)
         hidden = hidden + attended
         if self.memory is not None:
-            recalled, memory_state = self.memory(x, memory_state, layout.mask, layout.starts, layout.step is not None)
+            recalled, memory_state = self.memory(
+                x, memory_state, layout.mask, layout.starts, in_place=layout.step is not None, silent=layout.faded_out
+            )
             hidden = hidden + (recalled if layout.fade_in is None else recalled * layout.fade_in)
         hidden = hidden + self.mlp(self.post_attention_layernorm(hidden))
         return hidden, LayerState(entries, remarks, memory_state)
@@ -131,12 +133,11 @@ class NornModel(NornPreTrainedModel):
         layout = self._advance(cache, input_ids, hidden, attention_mask, position_ids)
         states: list[Any] = cache.layers or [None for _ in self.layers]
         hidden_states = []
-        with fast_products(hidden):
-            for index, layer in enumerate(self.layers):
-                if output_hidden_states:
-                    hidden_states.append(hidden)
-                hidden, state = layer(hidden, layout, states[index])
-                states[index] = state if returns_cache else None
+        for index, layer in enumerate(self.layers):
+            if output_hidden_states:
+                hidden_states.append(hidden)
+            hidden, state = layer(hidden, layout, states[index])
+            states[index] = state if returns_cache else None
         cache.layers = states
         hidden = self.norm(hidden)
         return BaseModelOutputWithPast(
@@ -237,8 +238,7 @@ class NornForCausalLM(NornPreTrainedModel, NornGenerationMixin):
         outputs = self.model(**inputs, cache=cache, use_cache=use_cache, return_dict=True, **kwargs)
 
         hidden = slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep)
-        with fast_products(hidden):
-            logits = self.lm_head(hidden)
+        logits = linear(self.lm_head, hidden)
         loss = None
         if labels is not None:
             if position_ids is not None:  # one packed document does not predict the next

@@ -31,7 +31,8 @@ class Rotation(NamedTuple):
     sin: Tensor  # its first half negated
 
     def __call__(self, x: Tensor) -> Tensor:
-        return torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, -1), self.sin).to(x.dtype)
+        rotated = torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, -1), self.sin)
+        return rotated if rotated.dtype == x.dtype else rotated.to(x.dtype)
 
 
 class NornRotary(nn.Module):
@@ -112,7 +113,7 @@ class Bank(NamedTuple):
     key_rotation: Rotation  # turns the key that each token pushes out of the window to its place in the bank
     followers: Tensor  # [B, C, LOOK_AHEAD] where that token and the next are, among the ring's and then the block's
     leaves: Tensor  # [B, C] false where no key is pushed out
-    visible: Tensor  # block: [B, C, S + C], which candidates each query may rank; step: a bias [B, 1, <= S]
+    visible: Tensor  # block: [B, C, S + C], which candidates each query may rank; step: a bias [B, 1, 1, <= S]
 
 
 class Block(NamedTuple):
@@ -127,7 +128,7 @@ class Block(NamedTuple):
 class Step(NamedTuple):
     """How one token a row meets the cache, which it updates in place."""
 
-    window_bias: Tensor  # [B, 1, ring places in use]
+    window_bias: Tensor  # [B, 1, 1, ring places in use]
     place: Tensor  # [B, 1, 1]
     bank: Bank | None
 
@@ -140,6 +141,7 @@ class Layout(NamedTuple):
     rotation: Rotation
     base_priority: Tensor  # [B, 1, T], of a token with no lifetime
     fade_in: Tensor | None  # [B, T, 1] the share of the document that is beyond the window
+    faded_out: bool  # whether the host knows that share to be 0 throughout, and no gradient is wanted
     blocks: list[Block]
     step: Step | None
 
@@ -154,6 +156,7 @@ def plan_layout(rotary: NornRotary, tokens: Tokens, system: Tensor | None, dtype
     pinned = positions < config.num_sinks
     if system is not None:
         pinned = pinned | (system & (positions < config.num_sinks + config.num_slots // 2))
+    inside = tokens.longest is not None and tokens.longest + positions.shape[1] <= config.sliding_window
     fade_in = None
     if config.memory_fade_in:
         fade_in = (1 - config.sliding_window / (positions[..., None] + 1)).clamp(min=0).to(dtype)
@@ -166,6 +169,7 @@ def plan_layout(rotary: NornRotary, tokens: Tokens, system: Tensor | None, dtype
         rotation=rotary(positions, dtype),
         base_priority=(torch.where(pinned, PINNED, positions * POSITION_RANGE) + positions)[:, None],
         fade_in=fade_in,
+        faded_out=config.memory_fade_in and inside and not torch.is_grad_enabled(),
         blocks=[_plan_block(rotary, tokens, first, dtype) for first in blocks],
         step=_plan_step(rotary, tokens, dtype) if step else None,
     )
@@ -189,7 +193,7 @@ def _plan_step(rotary: NornRotary, tokens: Tokens, dtype: torch.dtype) -> Step:
     window, bank_size, positions = rotary.config.sliding_window, rotary.config.bank_size, tokens.positions
     held = window + bank_size if tokens.longest is None else min(window + bank_size, tokens.longest + 1)
     # The window fills first, then the bank from its front.
-    bias = as_bias(torch.arange(held, device=positions.device) <= positions[..., None], dtype)
+    bias = as_bias(torch.arange(held, device=positions.device) <= positions[..., None, None], dtype)
     place, bank = positions % window, None
     if held > window:
         leaves = positions >= window if tokens.mask is None else (positions >= window) & tokens.mask

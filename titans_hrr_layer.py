@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import initialization as init
 
 from .configuration_norn import NornConfig
+from .linear_norn import linear
 from .precision_norn import KeptInFp32, without_autocast
 from .scan_titans_hrr import from_spectrum, scan, to_spectrum
 
@@ -151,15 +152,17 @@ class TitansHRR(nn.Module):
         mask: Tensor | None = None,
         starts: Tensor | None = None,
         in_place: bool = False,
+        silent: bool = False,
     ) -> tuple[Tensor, MemoryState]:
         """x is [B, T, hidden]. `mask` and `starts` are bool [B, T].
 
         A token whose mask is False changes nothing; one whose start is True begins a new document.
         `in_place` is for one token without gradients, and overwrites the tensors of `state`.
+        `silent` only writes, and returns a scalar 0 as the output.
         """
         x, starts = self._prepare(x, mask, starts)
         q, k, conv_inputs = self._queries_and_keys(x, state, mask, starts)
-        v = self.v_proj(x).view(q.shape)
+        v = linear(self.v_proj, x).view(q.shape)
         _, scale, retention = self._gates(x, q, k, mask)
         trace = self._blank_trace(x) if state is None else state.trace
         if in_place and state is not None:
@@ -169,8 +172,10 @@ class TitansHRR(nn.Module):
                 read, trace = scan(q, k, v, retention, scale, trace, self.unit_keys, in_place)
             else:
                 read, trace = self._scan_documents(q, k, v, retention, scale, trace, starts, in_place)
+            if silent:
+                return x.new_zeros(()), MemoryState(trace, conv_inputs)
             y = self.out_norm(from_spectrum(read).flatten(2)).to(x.dtype)
-        return self.out_proj(y * F.silu(self.gate_proj(x))), MemoryState(trace, conv_inputs)
+        return linear(self.out_proj, y * F.silu(linear(self.gate_proj, x))), MemoryState(trace, conv_inputs)
 
     def write_signals(
         self, x: Tensor, state: MemoryState | None = None, mask: Tensor | None = None, starts: Tensor | None = None
@@ -197,7 +202,7 @@ class TitansHRR(nn.Module):
             convolve = _convolve_one if length == 1 else _convolve
             mixed, history = convolve(x, history, self.key_conv, mask, starts)
         shape = (batch, length, self.heads, self.width)
-        return self.q_proj(x).view(shape), self.k_proj(mixed).view(shape), history
+        return linear(self.q_proj, x).view(shape), linear(self.k_proj, mixed).view(shape), history
 
     def _gates(self, x: Tensor, q: Tensor, k: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         surprise, scale, retention = self.gates(x, q, k)

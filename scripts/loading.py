@@ -1,5 +1,6 @@
 """Loads models and tokenizers for the commands. Norn runs from the installed code, never from a folder's."""
 
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from huggingface_hub.utils import validate_repo_id
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedConfig
 
 from ..configuration_norn import NornConfig
+from ..linear_norn import cpu_product
 from ..modeling_norn import NornForCausalLM
 
 AutoConfig.register("norn", NornConfig, exist_ok=True)
@@ -85,3 +87,11 @@ def load_norn(name: str, device: str = "auto", dtype: str = "auto", four_bit: bo
 def load_stored(name: str) -> Any:
     """A Norn model as it is on disk: on the CPU, in its own dtype."""
     return load_norn(name, "cpu", str(load_config(name).dtype or torch.float32).removeprefix("torch."))
+
+
+def speed_up(donor: Any) -> Any:
+    """Gives a donor on a CPU the faster products that Norn's own layers use."""
+    for module in donor.modules():
+        if type(module) is torch.nn.Linear and module.weight.is_cpu and "forward" not in vars(module):
+            module.forward = partial(cpu_product, weight=module.weight, bias=module.bias)
+    return donor

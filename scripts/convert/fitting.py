@@ -17,7 +17,7 @@ from ...configuration_norn import NornConfig
 from ..fit.calibration import Calibration, build_calibration, read_texts
 from ..fit.layers import Progress, fit_layers
 from ..fit.prose import count_steps, library_texts, write_prose
-from ..loading import load_model, pick_device, pick_dtype
+from ..loading import load_model, pick_device, pick_dtype, speed_up
 from .added import AddedWeights
 from .donor import Donor
 
@@ -52,7 +52,7 @@ def fit(donor: Donor, config: NornConfig, tokenizer: Any, fitting: Fitting, chec
         else:
             # Some technical text is always mixed in, or all of it would later look like a remark.
             technical = library_texts()[: -(-len(texts) // 8) or sequences // 3 + 1]
-            texts = (texts or _own_prose(donor, tokenizer, fitting, sequences, bars)) + technical
+            texts = (texts or _own_prose(donor, tokenizer, fitting, bars)) + technical
             calibration = build_calibration(texts, tokenizer, sequences, length, fitting.seed)
             stream = donor.tensor("model.embed_tokens.weight")[calibration.input_ids].float()
             progress = Progress(0, stream, stream.clone(), {}, {})
@@ -81,10 +81,11 @@ def fit(donor: Donor, config: NornConfig, tokenizer: Any, fitting: Fitting, chec
     return AddedWeights.of(progress.added, donor, config, training)
 
 
-def _own_prose(donor: Donor, tokenizer: Any, fitting: Fitting, sequences: int, bars: Bars) -> list[str]:
-    count = max(1, 2 * sequences // 3)
-    task = bars.add_task("The donor writes prose", total=count_steps(count))
-    prose = write_prose(_load_writer(donor, fitting), tokenizer, count, fitting.seed, lambda: bars.advance(task))
+def _own_prose(donor: Donor, tokenizer: Any, fitting: Fitting, bars: Bars) -> list[str]:
+    task = bars.add_task("The donor writes prose", total=count_steps(fitting.tokens))
+    prose = write_prose(
+        _load_writer(donor, fitting), tokenizer, fitting.tokens, fitting.seed, lambda: bars.advance(task)
+    )
     torch.cuda.empty_cache()
     return prose
 
@@ -93,7 +94,7 @@ def _load_writer(donor: Donor, fitting: Fitting) -> Any:
     dtype = "bfloat16" if fitting.dtype == "auto" and donor.num_parameters > FP32_PARAMETERS else fitting.dtype
     device = pick_device(fitting.device)
     if fitting.four_bit or device.type != "cuda":
-        return load_model(str(donor.folder), fitting.device, dtype, fitting.four_bit)
+        return speed_up(load_model(str(donor.folder), fitting.device, dtype, fitting.four_bit))
     # What does not fit on the GPU waits in RAM.
     room = {device.index or 0: int(0.7 * torch.cuda.mem_get_info(device)[0]), "cpu": 2**50}
     return AutoModelForCausalLM.from_pretrained(

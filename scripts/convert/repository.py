@@ -37,6 +37,8 @@ def write_repository(folder: Path, donor: Donor, config: NornConfig, tokenizer: 
     )
     config.save_pretrained(folder)
     custom_object_save(NornForCausalLM, folder)
+    for file in shards.filename_to_tensors:
+        shutil.copymode(folder / "config.json", folder / file)  # safetensors makes its files private
     make_generation_config(donor).save_pretrained(folder)
     _save_tokenizer(tokenizer, folder)
     for notice in itertools.chain(donor.folder.glob("LICENSE*"), donor.folder.glob("NOTICE*")):

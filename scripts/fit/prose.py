@@ -10,11 +10,9 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, StoppingCriteriaList
 
-from ...precision_norn import fast_products
-
 PASSAGE_TOKENS = 160
 PASSAGES = 6  # a text; they share its opening, so that later ones look back at earlier ones
-BATCH = 24
+BATCH = 48
 MODULES = ("difflib", "argparse", "pickletools", "doctest", "statistics")
 OPENINGS = (
     'Chapter IV\n\n"You cannot mean it," said Mrs. Aldridge, and Captain Thorne',
@@ -36,22 +34,34 @@ def library_texts() -> list[str]:
     return [inspect.getsource(import_module(name)) for name in MODULES]
 
 
-def count_steps(texts: int) -> int:
-    return -(-min(texts, len(OPENINGS)) * PASSAGES // BATCH) * PASSAGE_TOKENS
+def _plan(calibration_tokens: int) -> tuple[list[str], int]:
+    """The prompts, and how many tokens follow each. Passages are reused, so a fifth of the calibration is enough."""
+    wanted = calibration_tokens // 5
+    prompts = [
+        opening for opening in OPENINGS[: -(-wanted // (PASSAGES * PASSAGE_TOKENS)) or 1] for _ in range(PASSAGES)
+    ]
+    return prompts, min(PASSAGE_TOKENS, max(8, wanted // len(prompts)))
+
+
+def count_steps(calibration_tokens: int) -> int:
+    prompts, length = _plan(calibration_tokens)
+    return -(-len(prompts) // BATCH) * length
 
 
 @torch.no_grad()
-def write_prose(model: Any, tokenizer: Any, texts: int, seed: int, on_step: Callable[[], None]) -> list[str]:
+def write_prose(
+    model: Any, tokenizer: Any, calibration_tokens: int, seed: int, on_step: Callable[[], None]
+) -> list[str]:
     torch.manual_seed(seed)
-    prompts = [opening for opening in OPENINGS[:texts] for _ in range(PASSAGES)]
+    prompts, length = _plan(calibration_tokens)
     rows, pad = tokenizer(prompts).input_ids, tokenizer.eos_token_id or 0
     settings = GenerationConfig(
         do_sample=True,
         temperature=0.9,
         top_k=100,
         top_p=1.0,
-        max_new_tokens=PASSAGE_TOKENS,
-        min_new_tokens=PASSAGE_TOKENS,
+        max_new_tokens=length,
+        min_new_tokens=length,
         suppress_tokens=[token for token in tokenizer.all_special_ids if token < model.config.vocab_size],
         pad_token_id=pad,
     )
@@ -64,13 +74,12 @@ def write_prose(model: Any, tokenizer: Any, texts: int, seed: int, on_step: Call
     for start in range(0, len(rows), BATCH):
         batch = [torch.tensor(row, device=model.device) for row in rows[start : start + BATCH]]
         ids = torch.nn.utils.rnn.pad_sequence(batch, True, -1, padding_side="left")
-        with fast_products(torch.empty(len(ids), 1, 0, dtype=model.dtype, device=model.device)):
-            written = model.generate(
-                ids.where(ids >= 0, pad),
-                settings,
-                attention_mask=(ids >= 0).long(),
-                stopping_criteria=StoppingCriteriaList([count_step]),
-            )
+        written = model.generate(
+            ids.where(ids >= 0, pad),
+            settings,
+            attention_mask=(ids >= 0).long(),
+            stopping_criteria=StoppingCriteriaList([count_step]),
+        )
         passages += tokenizer.decode(written, skip_special_tokens=True)
     rng = random.Random(seed)
     joined = ["\n\n".join(passages[start : start + PASSAGES]) for start in range(0, len(passages), PASSAGES)]

@@ -11,12 +11,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ...cache_norn import write_tensors
-from ...precision_norn import fast_products
 from ..convert.added import AddedWeights
 from ..convert.donor import Donor
 from ..fit.calibration import build_calibration, read_texts
 from ..fit.layers import is_added
-from ..loading import load_model, load_norn, load_stored, load_tokenizer
+from ..loading import load_model, load_norn, load_stored, load_tokenizer, speed_up
 from ..outputs import check_output
 from .run import Run, SegmentTrainer
 from .sequences import IGNORED
@@ -104,10 +103,8 @@ def _read_with_donor(run: Run, donor: Donor, dataset: Taught, four_bit: bool) ->
     dataset.folder.mkdir(parents=True, exist_ok=True)
     own = range(run.processes.process_index, len(dataset), run.processes.num_processes)
     if missing := [row for row in own if not dataset.path(row).exists()]:
-        teacher = load_model(str(donor.folder), run.device, run.dtype, four_bit).model
+        teacher = speed_up(load_model(str(donor.folder), run.device, run.dtype, four_bit).model)
         for row in track(missing, "The donor reads", disable=not run.processes.is_main_process):
-            embeds = teacher.embed_tokens(dataset.input_ids[row, None].to(teacher.device))
-            with fast_products(embeds):
-                hidden = teacher(inputs_embeds=embeds, use_cache=False).last_hidden_state[0]
+            hidden = teacher(dataset.input_ids[row, None].to(teacher.device), use_cache=False).last_hidden_state[0]
             write_tensors(dataset.path(row), {"donor_hidden": hidden.half()}, {})
     run.processes.wait_for_everyone()

@@ -1,0 +1,33 @@
+import pytest
+import tiny
+import torch
+from torch import nn
+
+from norn import linear_norn
+from norn.linear_norn import linear
+
+
+@pytest.fixture(autouse=True)
+def every_fast_path(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(linear_norn, "EMULATED", {torch.bfloat16})
+    monkeypatch.setattr(linear_norn, "WIDENED", 2**16)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 1), (2, 4), (2, 9), (5,)])
+@pytest.mark.parametrize("rows", [512, 514, 515])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+@torch.no_grad()
+def test_it_gives_what_the_layer_does(shape, rows, dtype, tolerance):
+    torch.manual_seed(0)
+    layer, x = nn.Linear(300, rows, dtype=dtype), torch.randn(*shape, 600, dtype=dtype)[..., ::2]
+    out = linear(layer, x)
+    assert (out.dtype, out.shape, out.is_contiguous()) == (dtype, (*shape, rows), True)
+    assert tiny.relative_error(out.float(), layer(x).float()) < tolerance
+
+
+@torch.no_grad()
+def test_hooks_still_run():
+    layer = nn.Linear(300, 512)
+    layer.register_forward_hook(lambda _, __, out: torch.zeros_like(out))
+    assert not linear(layer, torch.ones(1, 1, 300)).any()
