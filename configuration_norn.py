@@ -62,7 +62,7 @@ class NornConfig(transformers.PreTrainedConfig):
 
     model_type = "norn"
     keys_to_ignore_at_inference = ["cache", "past_key_values"]
-    n_positions = 2**31 - 1  # the longest document. lm-eval reads this first, and so does not cut prompts short
+    n_positions = 2**30  # the longest document. lm-eval reads this first, and so does not cut prompts short
 
     # The donor
     vocab_size: int = 49152
@@ -159,6 +159,8 @@ class NornConfig(transformers.PreTrainedConfig):
                 f"num_attention_heads ({self.num_attention_heads}) must be a multiple of "
                 f"num_key_value_heads ({self.num_key_value_heads})"
             )
+        if self.slot_horizon > 2**28:
+            raise ValueError(f"slot_horizon must be at most {2**28}, not {self.slot_horizon}")
         if self.head_dim % 2:
             raise ValueError(f"head_dim must be even for RoPE, not {self.head_dim}")
         if self.sliding_window + self.slot_span > self.max_position_embeddings:

@@ -1,5 +1,6 @@
 """What `generate` must do differently for a cache of fixed size."""
 
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -84,6 +85,15 @@ class NornGenerationMixin(GenerationMixin):
         copies = max(generation_config.num_beams, generation_config.num_return_sequences)
         if copies > 1 and cache.batch_size == batch_size:
             cache.batch_repeat_interleave(copies)
+
+    def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], generation_config: GenerationConfig) -> bool:
+        """transformers would not compile an NF4 model, though bitsandbytes' 4-bit layers do compile."""
+        judged: Any = self
+        if getattr(self, "is_loaded_in_4bit", False):
+            judged = SimpleNamespace(
+                device=self.device, config=self.config, hf_device_map=getattr(self, "hf_device_map", {})
+            )
+        return GenerationMixin._valid_auto_compile_criteria(judged, model_kwargs, generation_config)
 
     def _sample(
         self,

@@ -1,4 +1,4 @@
-"""Linear layers, with two faster ways of multiplying on a CPU.
+"""Linear layers, with faster ways of multiplying on a CPU.
 
 A function and not a subclass: quantisers replace only modules whose type is exactly nn.Linear.
 """
@@ -40,7 +40,9 @@ def linear(layer: nn.Module, x: Tensor) -> Tensor:
 def cpu_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows, width = weight.shape
     tokens = x.numel() // width
-    if tokens >= WIDEN_FROM and x.dtype in EMULATED:
+    if tokens == 1 and torch.compiler.is_compiling():
+        out = (weight.float() * x.float().unsqueeze(-2)).sum(-1).to(x.dtype)  # compiles to one loop, on every thread
+    elif tokens >= WIDEN_FROM and x.dtype in EMULATED:
         wide = x.float()
         out = torch.cat([F.linear(wide, part.float()).to(x.dtype) for part in weight.split(-(-WIDENED // width))], -1)
     elif 0 < tokens <= FEW_TOKENS and x.dtype == torch.float32 and (parts := _parts(rows, width)) > 1:

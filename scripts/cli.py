@@ -15,6 +15,7 @@ EXTRAS = {
     "lm_eval": "eval",
     "matplotlib": "eval",
     "peft": "train",
+    "psutil": "eval",
     "pydantic": "serve",
     "starlette": "serve",
     "triton": "kernels",

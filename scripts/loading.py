@@ -93,5 +93,5 @@ def speed_up(donor: Any) -> Any:
     """Gives a donor on a CPU the faster products that Norn's own layers use."""
     for module in donor.modules():
         if type(module) is torch.nn.Linear and module.weight.is_cpu and "forward" not in vars(module):
-            module.forward = partial(cpu_product, weight=module.weight, bias=module.bias)
+            module.forward = partial(cpu_product, weight=module.weight, bias=module.bias)  # type: ignore[method-assign]
     return donor

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from .outputs import write_text
+
 
 def hardware() -> dict[str, Any]:
     cpuinfo = Path("/proc/cpuinfo")
@@ -33,6 +35,4 @@ def write_results(path: Path, results: dict[str, Any]) -> None:
         **results,
     }
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
-    partial.replace(path)
+    write_text(path, json.dumps(record, indent=1) + "\n")

@@ -2,7 +2,8 @@ import bitsandbytes as bnb
 import pytest
 import tiny
 import torch
-from transformers import BitsAndBytesConfig
+from torch._dynamo.testing import CompileCounterWithBackend
+from transformers import BitsAndBytesConfig, CompileConfig
 
 from norn import NornCache, NornForCausalLM
 
@@ -68,3 +69,13 @@ def test_a_retention_of_0_9999_leaves_0_664_after_4096_tokens(load, tmp_path):
         model(token, cache=cache)
     trace = cache.layers[0].memory.trace
     torch.testing.assert_close(trace, torch.full_like(trace, 0.664), atol=1e-3, rtol=0)
+
+
+def test_an_nf4_step_compiles_to_one_graph(tiny_folder):
+    backend = CompileCounterWithBackend("aot_eager")
+    config = CompileConfig(fullgraph=True, mode=None, backend=lambda graph, inputs: backend(graph, inputs))
+    config._compile_all_devices = True
+    model, ids = load_nf4(tiny_folder, torch.float32), tiny.ids(30)
+    eager = model.generate(ids, max_new_tokens=6)
+    assert torch.equal(model.generate(ids, max_new_tokens=6, compile_config=config), eager)
+    assert backend.frame_count == 1

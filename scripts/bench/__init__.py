@@ -82,8 +82,8 @@ def time_model(
     report_model(Subject(model, preset, donor, device, dtype), chosen, plan, gguf, json)
 
 
-@app.command()
-def memory(device: Device = "auto", json: Json = None) -> None:
+@app.command("memory")
+def count_memory(device: Device = "auto", json: Json = None) -> None:
     """Bytes that the two presets need in NF4: measured on a GPU, counted from two layers on a CPU."""
     from ..loading import pick_device
     from ..results import write_results

@@ -41,14 +41,14 @@ class Donor:
         self.is_local = Path(name).is_dir()
         self.folder = Path(name if self.is_local else snapshot_download(name, allow_patterns=DOWNLOADED)).resolve()
         self.name = self.folder.name if self.is_local else name  # a card must not publish a private path
-        self.source = str(self.folder) if self.is_local else name
+        self.source = name
         self._files, self._shapes = self._list_tensors()
         self.tensor_names = self._check_tensors()
 
     @property
     def reach(self) -> int:
         """The longest distance over which every layer has been trained to attend."""
-        own_window = getattr(self.config, "sliding_window", None)
+        own_window = getattr(self.config, "sliding_window", None) or 0
         kinds = getattr(self.config, "layer_types", None) or ["sliding_attention"]
         limited = own_window and self.config.model_type != "llama" and "sliding_attention" in kinds
         return min(self.config.max_position_embeddings, own_window) if limited else self.config.max_position_embeddings
@@ -72,7 +72,7 @@ class Donor:
         return {**copied, **FAMILIES[self.config.model_type]}
 
     @property
-    def licence(self) -> dict[str, str]:
+    def licence(self) -> dict[str, Any]:
         """The licence fields of its model card."""
         card = self.folder / "README.md"
         data = ModelCard.load(card, ignore_metadata_errors=True).data.to_dict() if card.is_file() else {}

@@ -39,7 +39,7 @@ def make_config(donor: Donor, sizes: Sizes, fitted_for: dict[str, Any], markers:
 
     def sized(window: int | None, slots: int | None) -> NornConfig:
         chosen = {"sliding_window": window, "num_slots": slots, "num_sinks": sinks, "memory_type": memory_type}
-        fields = defaults | {name: value for name, value in chosen.items() if value is not None}
+        fields: dict[str, Any] = defaults | {name: value for name, value in chosen.items() if value is not None}
         if (room := donor.reach - fields["sliding_window"]) < 0:
             raise ValueError(f"--window {window} is longer than {donor.name} can attend: {donor.reach} tokens")
         fields["slot_span"] = min(fields["slot_span"], room)

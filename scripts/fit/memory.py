@@ -34,7 +34,7 @@ def fit_memory(
         for inputs, gain, target in map(example, rows):
             features = _features(memory, inputs) * gain
             terms.append((features.T @ features, features.T @ target, target.square().sum()))
-        return [sum(column).cpu().double() for column in zip(*terms, strict=True)]
+        return [torch.stack(column).sum(0).cpu().double() for column in zip(*terms, strict=True)]
 
     _start_from_data(memory, x, window)
     _solve_output(memory, moments(trained_on[:8]), moments(held_out[:2]))
@@ -89,7 +89,8 @@ def _start_from_data(memory: TitansHRR, x: Tensor, window: int) -> None:
     memory.q_proj.weight.copy_(memory.k_proj.weight)
     memory.gate_proj.weight.copy_(centred(torch.randn_like(values) * len(mean) ** -0.5) + constant)
     memory.gates.weight.zero_()
-    half_lives = window * torch.linspace(*map(math.log, HALF_LIVES), memory.heads).exp()
+    shortest, longest = map(math.log, HALF_LIVES)
+    half_lives = window * torch.linspace(shortest, longest, memory.heads).exp()
     memory.gates.bias[memory.heads :] = torch.expm1(math.log(2) / half_lives).log()
 
 
