@@ -9,6 +9,10 @@ from .configuration_norn import NornConfig
 from .positions_norn import LOOK_AHEAD
 from .precision_norn import KeptInFp32, without_autocast
 
+# The most that a head's own interest can give, in multiples of the slots. Some common tokens are wanted very much, and
+# without a limit their old copies would fill the bank.
+HEAD_TURNOVERS = 16
+
 
 class SlotScorer(KeptInFp32):
     """A lifetime has two parts: what a key/value head will want from the token, and whether it is part of a remark.
@@ -22,6 +26,7 @@ class SlotScorer(KeptInFp32):
     def __init__(self, config: NornConfig) -> None:
         super().__init__()
         self.horizon = config.slot_horizon
+        self.head_limit = HEAD_TURNOVERS * config.num_slots
         size, scores = config.scorer_size, config.num_key_value_heads + 1
         self.hidden_weight = nn.Buffer(torch.empty(size, config.hidden_size, dtype=torch.float32))
         self.hidden_bias = nn.Buffer(torch.empty(size, dtype=torch.float32))
@@ -39,7 +44,7 @@ class SlotScorer(KeptInFp32):
         with without_autocast(x.device):
             hidden = F.silu(F.linear(x.detach().to(self.hidden_weight.dtype), self.hidden_weight, self.hidden_bias))
             scores = F.linear(hidden, self.score_weight, self.score_bias).float()
-        return _lifetime(scores[..., :-1], self.horizon).mT, scores[..., -1]
+        return _lifetime(scores[..., :-1], self.horizon).clamp_(max=self.head_limit).mT, scores[..., -1]
 
 
 class RemarkLifetime(nn.Module):

@@ -13,7 +13,7 @@ from ...scorer_norn import SlotScorer
 QUERY_BLOCK = 128
 BATCH = 512
 # A remark's lifetime, in multiples of the slots, when this share of ordinary tokens looks more like a remark than it.
-REMARK_LIFETIMES = {0.04: 2, 0.01: 80}
+REMARK_LIFETIMES = {0.04: 0.5, 0.01: 18}
 MEAN_LIFETIME = 4  # of a head's own part, in multiples of the slots
 
 

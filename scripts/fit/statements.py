@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 GRAMMAR = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+ONSETS = (*"bcdfghjklmnprstvwyz", "br", "ch", "dr", "gl", "ld", "nd", "qu", "sh", "st", "tr")
+VOWELS = (*"aaeeiioou", "ai", "ea", "ou")
 
 
 class Statements:
@@ -35,7 +37,7 @@ class Statements:
 
     def _invented_word(self) -> str:
         choice = self.rng.choice
-        syllables = (choice("bdfghklmnprstvwz") + choice("aeiou") for _ in range(self.rng.randint(2, 3)))
+        syllables = (choice(ONSETS) + choice(VOWELS) for _ in range(self.rng.randint(1, 3)))
         return "".join(syllables) + choice(["", "n", "r", "s", "th", "ck", "ld"])
 
     def _label(self) -> str:
