@@ -37,12 +37,6 @@ class Entries(NamedTuple):
         flat = index.flatten()
         return Entries(*(tensor.flatten(0, 2).index_select(0, flat).unflatten(0, index.shape) for tensor in self))
 
-    def put_(self, index: Tensor, new: "Entries") -> None:
-        wide = index.unsqueeze(3).expand_as(new.keys)
-        self.keys.scatter_(2, wide, new.keys)
-        self.values.scatter_(2, wide, new.values)
-        self.priority.scatter_(2, index.expand_as(new.priority), new.priority)
-
     def where(self, keep: Tensor, other: "Entries | None" = None) -> "Entries":
         """These entries where `keep` [B, H or 1, N] is true, else `other`'s or empty ones."""
         keys, values, priority = other or (0, 0, EMPTY)
@@ -228,21 +222,24 @@ class NornAttention(nn.Module):
         self, q: Tensor, new: Entries, new_remarks: Tensor, layout: Layout, step: Step, state: Entries, remarks: Tensor
     ) -> Tensor:
         """Updates `state` and `remarks` in place."""
-        far, window = None, layout.window
+        window, places = layout.window, step.place
         if step.bank is not None or layout.mask is not None:
-            leaver = state.take(step.place)
+            leaver = Entries(*(tensor[step.rows, step.heads, places] for tensor in state))
+        if layout.mask is not None:
+            new = new.where(layout.mask[:, None], leaver)
+            new_remarks = new_remarks.where(layout.mask, remarks.gather(1, places.squeeze(1)))
         if step.bank is not None:
             candidate = self._for_bank(leaver, remarks, step.bank)
             weakest, spot = state.priority[:, :, window:].min(2, keepdim=True)
             admitted = (candidate.priority > weakest) & step.bank.leaves[:, None]
-            # A candidate that is turned away lands on its own place, which is overwritten below.
-            state.put_(torch.where(admitted, spot + window, step.place), candidate)
-            far = _part(step.bank.query_rotation(q), state, window, step.bank.visible)
-        if layout.mask is not None:
-            new = new.where(layout.mask[:, None], leaver)
-            new_remarks = new_remarks.where(layout.mask, remarks.gather(1, step.place.squeeze(1)))
-        state.put_(step.place, new)
-        remarks.scatter_(1, step.place.squeeze(1), new_remarks)
+            # If the candidate is turned away, the new token is written twice.
+            places = torch.cat([places.expand_as(spot), torch.where(admitted, spot + window, places)], 2)
+            new = new.join(candidate.where(admitted, new))
+        # One index_put_ a tensor is what torch.compile keeps in place; it would copy the cache for a scatter.
+        for tensor, values in zip(state, new, strict=True):
+            tensor.index_put_((step.rows, step.heads, places), values)
+        remarks.index_put_((step.rows, step.place), new_remarks.unsqueeze(2))
+        far = None if step.bank is None else _part(step.bank.query_rotation(q), state, window, step.bank.visible)
         return attend(_part(layout.rotation(q), state, 0, step.window_bias), far)
 
 

@@ -129,6 +129,8 @@ class Step(NamedTuple):
     """How one token a row meets the cache, which it updates in place."""
 
     window_bias: Tensor  # [B, 1, 1, ring places in use]
+    rows: Tensor  # [B, 1, 1]; with the next two, the index of the token's place in the ring
+    heads: Tensor  # [key/value heads, 1]
     place: Tensor  # [B, 1, 1]
     bank: Bank | None
 
@@ -199,7 +201,8 @@ def _plan_step(rotary: NornRotary, tokens: Tokens, dtype: torch.dtype) -> Step:
         leaves = positions >= window if tokens.mask is None else (positions >= window) & tokens.mask
         followers = (positions[..., None] + _look_ahead(window, positions.device)) % window
         bank = Bank(*_bank_rotations(rotary, positions, dtype), followers, leaves, bias[..., window:])
-    return Step(bias[..., :window], place[..., None], bank)
+    rows, heads = (torch.arange(n, device=place.device) for n in (len(place), rotary.config.num_key_value_heads))
+    return Step(bias[..., :window], rows[:, None, None], heads[:, None], place[..., None], bank)
 
 
 def _plan_block(rotary: NornRotary, tokens: Tokens, first: int, dtype: torch.dtype) -> Block:

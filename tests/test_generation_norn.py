@@ -1,11 +1,13 @@
 import copy
 import logging
+import re
 from threading import Thread
 
 import pytest
 import tiny
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import run_and_get_code
 from transformers import CompileConfig, DynamicCache, StaticCache, TextIteratorStreamer, pipeline
 
 from norn import NornCache, NornForCausalLM
@@ -206,3 +208,16 @@ def test_a_compiled_step_is_one_graph_for_every_length_and_updates_the_cache_in_
     waits_for_the_device = {"item", "tolist", "nonzero", "masked_select", "unique", "_local_scalar_dense"}
     [graph] = backend.graphs
     assert not waits_for_the_device & {getattr(node.target, "__name__", node.target) for node in graph.graph.nodes}
+
+
+def test_inductor_does_not_copy_the_cache_in_a_step():
+    model, ids = tiny.model(num_hidden_layers=1, sliding_window=23, num_slots=12), tiny.ids(50)
+    with torch.no_grad():
+        cache = model(ids).cache
+        expected = model(ids[:, :1], cache=(eager := cache.clone())).logits
+        out, code = run_and_get_code(torch.compile(model, fullgraph=True), ids[:, :1], cache=cache)
+    assert tiny.relative_error(out.logits, expected) < 1e-4
+    tiny.assert_same_state(cache, eager)
+    allocated = re.findall(r"empty_strided_cpu\(\(([^)]*)\)", code[0])
+    assert allocated
+    assert not {"1, 2, 37, 16", "1, 2, 23, 16", "1, 2, 14, 16"} & set(allocated)
