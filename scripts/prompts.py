@@ -43,6 +43,12 @@ def encode_chat(
     return encode_marked_chat(tokenizer, text)
 
 
+def shared_length(first: list[int], second: list[int]) -> int:
+    """How many tokens two sequences have in common at their start."""
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
 def _control_tokens(tokenizer: Any) -> re.Pattern[str]:
     """Special tokens, and tags such as `<think>` that a tokenizer adds without calling them special."""
     added = tokenizer.added_tokens_decoder.values()

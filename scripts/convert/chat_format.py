@@ -8,7 +8,7 @@ from jinja2 import TemplateError
 from transformers import GenerationConfig
 
 from ..loading import load_tokenizer
-from ..prompts import CHAT_TEMPLATE
+from ..prompts import CHAT_TEMPLATE, shared_length
 from .donor import Donor
 
 SYSTEM, USER = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "What time is it?"}
@@ -59,7 +59,7 @@ def system_markers(tokenizer: Any) -> dict[str, Any]:
     if None in texts:
         return {}
     first, second = tokenizer(texts, add_special_tokens=False).input_ids
-    shared = next((n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), 0)
+    shared = shared_length(first, second)
     controls = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
     end = next((token for token in first[shared:] if token in controls), None)
     # Only up to the role's name: some templates go on with today's date.

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...cache_norn import NornCache
 from ...identity_norn import origin_of
-from ..prompts import Message, encode_chat
+from ..prompts import Message, encode_chat, shared_length
 from .events import Done, Event, Settings
 from .scheduler import Engine
 from .snapshots import Snapshot, as_array
@@ -43,7 +43,7 @@ class Conversation:
     def settle(self) -> Iterator[Event]:
         """Reads all that does not depend on the next question, so that only the question is left to read."""
         one, other = (self._encode(self._followed_by(question)) for question in ("a", "1"))
-        shared = next(index for index, token in enumerate(one) if token != other[index])
+        shared = shared_length(one, other)
         self._settled = one[: max(shared - MERGE_MARGIN, 1)]
         snapshot = self.engine.snapshots.longest_prefix(as_array(self._settled))
         if snapshot is None or snapshot.length < len(self._settled):

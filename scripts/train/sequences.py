@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data import Record
-from ..prompts import encode_chat, encode_text
+from ..prompts import encode_chat, encode_text, shared_length
 
 IGNORED = -100
 ROLES = ("system", "user", "assistant", "tool")
@@ -41,9 +41,7 @@ def chat_documents(tokenizer: Any, record: Record) -> list[Document]:
             raise ValueError(f"{record.where}: {error}") from None
         if not documents or documents[-1][0][: len(answered)] != answered:
             documents.append((answered, torch.zeros(len(answered), dtype=torch.bool)))
-        start = next(
-            (n for n, pair in enumerate(zip(prompt, answered, strict=False)) if pair[0] != pair[1]), len(prompt)
-        )
+        start = shared_length(prompt, answered)
         documents[-1][1][start : len(answered)] = True
     return [Document(torch.tensor(ids, dtype=torch.int32), learned) for ids, learned in documents]
 
