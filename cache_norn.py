@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -22,9 +22,15 @@ IN_FP32 = (".trace", ".remarks")  # whatever the model's dtype
 
 
 class LayerState(NamedTuple):
-    attention: Entries
-    remarks: Tensor  # fp32 [B, W], see scorer_norn.py
-    memory: MemoryState | None
+    """A part is None in a layer that lacks it."""
+
+    attention: Any = None  # Entries
+    remarks: Any = None  # fp32 [B, W], see scorer_norn.py
+    memory: MemoryState | None = None
+    second_memory: MemoryState | None = None
+
+
+PARTS: dict[str, Any] = {"attention": Entries, "memory": MemoryState, "second_memory": MemoryState}
 
 
 class Origin(NamedTuple):
@@ -76,6 +82,8 @@ class NornCache(Cache):
         """[rows, key/value heads, sinks + slots] positions held beyond the window; -1 where a slot is empty."""
         if self.origin is None:
             raise ValueError("this cache has read nothing yet")
+        if self.layers[layer_idx].attention is None:
+            raise ValueError("a model with sliding_window=0 keeps no tokens")
         priority = self.layers[layer_idx].attention.priority[:, :, self.origin.settings["sliding_window"] :]
         return torch.where(priority == EMPTY, -1, priority % POSITION_RANGE)
 
@@ -83,9 +91,10 @@ class NornCache(Cache):
         """Every tensor that has a row for each sequence, by its name in a saved state."""
         named = {"positions": self.positions, "system_closed": self.system_closed}
         for index, layer in enumerate(self.layers):
-            named[f"layers.{index}.remarks"] = layer.remarks
-            for part, state in (("attention", layer.attention), ("memory", layer.memory)):
-                fields = {} if state is None else state._asdict()
+            if layer.remarks is not None:
+                named[f"layers.{index}.remarks"] = layer.remarks
+            for part in PARTS:
+                fields = {} if (state := getattr(layer, part)) is None else state._asdict()
                 named |= {f"layers.{index}.{part}.{field}": tensor for field, tensor in fields.items()}
         return named
 
@@ -93,10 +102,13 @@ class NornCache(Cache):
         self.positions, self.system_closed = named["positions"], named["system_closed"]
         self.layers = []
         for index in range(self.positions.shape[1]):
-            attention = Entries(*(named[f"layers.{index}.attention.{field}"] for field in Entries._fields))
-            names = [f"layers.{index}.memory.{field}" for field in MemoryState._fields]
-            memory = MemoryState(*(named[name] for name in names)) if names[0] in named else None
-            self.layers.append(LayerState(attention, named[f"layers.{index}.remarks"], memory))
+            parts = {}
+            for part, kind in PARTS.items():
+                names = [f"layers.{index}.{part}.{field}" for field in kind._fields]
+                if any(name in named for name in names):
+                    parts[part] = kind(*(named[name] for name in names))
+            remarks = named[f"layers.{index}.remarks"] if "attention" in parts else None
+            self.layers.append(LayerState(remarks=remarks, **parts))
 
     def apply_(self, change: Callable[[Tensor], Tensor]) -> "NornCache":
         self._set_tensors({name: change(tensor) for name, tensor in self.tensors().items()})
@@ -172,7 +184,8 @@ class NornCache(Cache):
 
     def leave_inference_mode(self) -> None:
         """What inference mode made cannot be updated outside it, and a copy can."""
-        if self.layers and (self.positions.is_inference() or self.layers[0].attention.keys.is_inference()):
+        first = next((state[0] for layer in self.layers for state in (layer.attention, layer.memory) if state), None)
+        if first is not None and (self.positions.is_inference() or first.is_inference()):
             self.apply_(torch.clone).columns = self.columns.clone()
 
     def check_origin(self, model: Origin) -> None:

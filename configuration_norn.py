@@ -12,7 +12,6 @@ if Version(transformers.__version__).release < (5, 27):
     )
 
 FORMAT_VERSION = 1
-MEMORY_TYPES = ("hrr",)
 ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 
 _V20 = {
@@ -45,7 +44,7 @@ _SMALLEST = {
     "num_attention_heads": 1,
     "num_key_value_heads": 1,
     "head_dim": 2,
-    "sliding_window": 1,
+    "sliding_window": 0,
     "num_sinks": 0,
     "num_slots": 0,
     "slot_span": 0,
@@ -54,6 +53,7 @@ _SMALLEST = {
     "memory_heads": 1,
     "memory_head_dim": 2,
     "memory_copies": 1,
+    "projector_size": 1,
 }
 
 
@@ -102,6 +102,7 @@ class NornConfig(transformers.PreTrainedConfig):
     # Memory
     memory_layers: Any = None  # default: the odd layers
     memory_type: str = "hrr"
+    second_memory_type: str | None = None
     memory_heads: int = 2
     memory_head_dim: int = 64
     memory_long_retention: bool = True
@@ -110,6 +111,15 @@ class NornConfig(transformers.PreTrainedConfig):
     memory_copies: int = 8
     memory_prior: bool = False
     memory_fade_in: bool = False
+    memory_features: str = "quad2"
+    memory_feature_dim: int | None = None
+    memory_decay: bool = False
+
+    # Vision
+    vision_config: dict[str, Any] | None = None
+    image_token_id: int | None = None
+    projector_size: int = 2048
+    merge_patches: bool = False
 
     mlp_type: str = "swiglu"
     early_exit: bool = False
@@ -150,7 +160,6 @@ class NornConfig(transformers.PreTrainedConfig):
                 f"this model has format version {self.format_version}, and this Norn reads up to {FORMAT_VERSION}"
             )
         self._check_sizes(*_SMALLEST)
-        self._check_choice("memory_type", self.memory_type, MEMORY_TYPES)
         self._check_choice("mlp_type", self.mlp_type, ("swiglu",))
         self._check_choice("early_exit", self.early_exit, (False,))
         self._check_choice("rope_type", self.rope_parameters["rope_type"], ROPE_TYPES)
@@ -171,11 +180,16 @@ class NornConfig(transformers.PreTrainedConfig):
         layers = self.memory_layers
         if len(set(layers)) != len(layers) or not set(layers) <= set(range(self.num_hidden_layers)):
             raise ValueError(f"memory_layers must be distinct layers below {self.num_hidden_layers}, not {layers}")
-        if self.memory_copies > (bins := self.memory_head_dim // 2 + 1):
-            raise ValueError(
-                f"memory_copies ({self.memory_copies}) must not exceed the {bins} frequency bins of "
-                f"memory_head_dim {self.memory_head_dim}: further copies would repeat the first"
-            )
+        if not (self.sliding_window or layers):
+            raise ValueError("with sliding_window=0 there is no attention, so memory_layers must not be empty")
+        if self.vision_config is not None and self.image_token_id not in range(self.vocab_size):
+            raise ValueError(f"a vision_config needs an image_token_id below vocab_size, not {self.image_token_id}")
+
+        from .memories_norn import check_memory  # the memories import this file
+
+        check_memory(self, self.memory_type)
+        if self.second_memory_type is not None:
+            check_memory(self, self.second_memory_type)
 
     def _check_sizes(self, *names: str) -> None:
         for name in names:

@@ -18,6 +18,8 @@ STATE_SETTINGS = (
     "rope_parameters",
     "memory_layers",
     "memory_type",
+    "second_memory_type",
+    "memory_features",
     "memory_copies",
     "memory_unit_keys",
 )

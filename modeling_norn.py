@@ -24,9 +24,9 @@ from .generation_norn import NornGenerationMixin, as_norn_cache
 from .hub_norn import NornHubMixin
 from .identity_norn import origin_of
 from .linear_norn import linear
+from .memories_norn import MEMORIES
 from .positions_norn import Layout, NornRotary, find_system_turn, locate_tokens, plan_layout
 from .scorer_norn import SlotScorer
-from .titans_hrr_layer import TitansHRR
 from .trace_norn import trace_memory
 
 PREFILL_CHUNK = 1024  # tokens a row that a long prompt is read in
@@ -50,23 +50,29 @@ class NornBlock(GradientCheckpointingLayer):
     def __init__(self, config: NornConfig, index: int) -> None:
         super().__init__()
         self.input_layernorm = NornRMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = NornAttention(config)
-        self.memory = TitansHRR(config) if index in config.memory_layers else None
+        self.self_attn = NornAttention(config) if config.sliding_window else None
+        kinds = (config.memory_type, config.second_memory_type) if index in config.memory_layers else (None, None)
+        self.memory, self.second_memory = (MEMORIES[kind](config) if kind else None for kind in kinds)
         self.post_attention_layernorm = NornRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = NornMLP(config)
 
     def forward(self, hidden: Tensor, layout: Layout, state: LayerState | None) -> tuple[Tensor, LayerState]:
-        entries, remarks, memory_state = state or (None, None, None)
+        entries, remarks, memory, second_memory = state or LayerState()
         x = self.input_layernorm(hidden)
-        attended, entries, remarks = self.self_attn(x, layout, entries, remarks)
-        hidden = hidden + attended
+        if self.self_attn is not None:
+            attended, entries, remarks = self.self_attn(x, layout, entries, remarks)
+            hidden = hidden + attended
         if self.memory is not None:
-            recalled, memory_state = self.memory(
-                x, memory_state, layout.mask, layout.starts, in_place=layout.step is not None, silent=layout.faded_out
-            )
-            hidden = hidden + (recalled if layout.fade_in is None else recalled * layout.fade_in)
+            hidden, memory = _add_recall(hidden, self.memory, x, layout, memory)
+        if self.second_memory is not None:
+            hidden, second_memory = _add_recall(hidden, self.second_memory, hidden, layout, second_memory)
         hidden = hidden + self.mlp(self.post_attention_layernorm(hidden))
-        return hidden, LayerState(entries, remarks, memory_state)
+        return hidden, LayerState(entries, remarks, memory, second_memory)
+
+
+def _add_recall(hidden: Tensor, memory: nn.Module, x: Tensor, layout: Layout, state: Any) -> tuple[Tensor, Any]:
+    recalled, state = memory(x, state, layout.mask, layout.starts, in_place=layout.in_place, silent=layout.faded_out)
+    return hidden + (recalled if layout.fade_in is None else recalled * layout.fade_in), state
 
 
 class NornPreTrainedModel(NornHubMixin):
@@ -81,12 +87,12 @@ class NornPreTrainedModel(NornHubMixin):
     _can_compile_fullgraph = True
 
     def _initialize_weights(self, module: nn.Module, is_custom_code: bool = False) -> None:
-        # For custom code transformers would skip TitansHRR, whose weights all belong to its children.
+        # For custom code transformers would skip a memory, whose weights all belong to its children.
         super()._initialize_weights(module, is_custom_code=False)
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, TitansHRR | SlotScorer):
+        if isinstance(module, (SlotScorer, *MEMORIES.values())):
             module.reset_parameters()
         elif isinstance(module, NornRotary):
             init.copy_(module.steps, module.frequencies()[0])
@@ -102,8 +108,22 @@ class NornModel(NornPreTrainedModel):
         self.layers = nn.ModuleList(NornBlock(config, index) for index in range(config.num_hidden_layers))
         self.norm = NornRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.rotary_emb = NornRotary(config)
+        self.vision = None
+        if config.vision_config is not None:
+            from .vision_encoder import NornVision
+
+            self.vision = NornVision(config)
         self.gradient_checkpointing = False
         self.post_init()
+
+    def embed(self, input_ids: Tensor | None, pixel_values: Tensor | None = None) -> Tensor:
+        """Token embeddings, with each picture's in place of its placeholders."""
+        if pixel_values is not None and self.vision is None:
+            raise ValueError("this model reads no pictures; `norn convert --vision` makes one that does")
+        if input_ids is None:
+            raise ValueError("pixel_values need input_ids, whose placeholders say where the pictures stand")
+        embeds = self.embed_tokens(input_ids)
+        return embeds if self.vision is None else self.vision.place(embeds, input_ids, pixel_values)
 
     @accepts_past_key_values
     @can_return_tuple
@@ -117,6 +137,7 @@ class NornModel(NornPreTrainedModel):
         use_cache: bool | None = None,
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
+        pixel_values: Tensor | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
         """A 0 in `attention_mask` skips a token, and a 0 in `position_ids` starts a new document."""
@@ -128,7 +149,8 @@ class NornModel(NornPreTrainedModel):
             output_hidden_states = self.config.output_hidden_states
         returns_cache = _returns_cache(self.config, cache, use_cache)
 
-        hidden = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        needs_embedding = inputs_embeds is None or pixel_values is not None
+        hidden: Any = self.embed(input_ids, pixel_values) if needs_embedding else inputs_embeds
         cache = self._ready_cache(cache, hidden)
         layout = self._advance(cache, input_ids, hidden, attention_mask, position_ids)
         states: list[Any] = cache.layers or [None for _ in self.layers]
@@ -219,9 +241,12 @@ class NornForCausalLM(NornPreTrainedModel, NornGenerationMixin):
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
         prefill_chunk_size: int | None = None,
+        pixel_values: Tensor | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
         """When only the last logits are wanted, as in `generate`, a long input is read in chunks and in flat memory."""
+        if pixel_values is not None:  # first, since a picture may straddle two chunks
+            input_ids, inputs_embeds = None, self.model.embed(input_ids, pixel_values)
         inputs = {
             "input_ids": input_ids,
             "inputs_embeds": inputs_embeds,

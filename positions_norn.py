@@ -144,6 +144,7 @@ class Layout(NamedTuple):
     base_priority: Tensor  # [B, 1, T], of a token with no lifetime
     fade_in: Tensor | None  # [B, T, 1] the share of the document that is beyond the window
     faded_out: bool  # whether the host knows that share to be 0 throughout, and no gradient is wanted
+    in_place: bool  # one token a row and no gradient: states are overwritten
     blocks: list[Block]
     step: Step | None
 
@@ -162,7 +163,7 @@ def plan_layout(rotary: NornRotary, tokens: Tokens, system: Tensor | None, dtype
     fade_in = None
     if config.memory_fade_in:
         fade_in = (1 - config.sliding_window / (positions[..., None] + 1)).clamp(min=0).to(dtype)
-    blocks = [] if step else range(0, positions.shape[1], BLOCK)
+    blocks = [] if step or not config.sliding_window else range(0, positions.shape[1], BLOCK)
     return Layout(
         window=config.sliding_window,
         bank_size=config.bank_size,
@@ -172,8 +173,9 @@ def plan_layout(rotary: NornRotary, tokens: Tokens, system: Tensor | None, dtype
         base_priority=(torch.where(pinned, PINNED, positions * POSITION_RANGE) + positions)[:, None],
         fade_in=fade_in,
         faded_out=config.memory_fade_in and inside and not torch.is_grad_enabled(),
+        in_place=step,
         blocks=[_plan_block(rotary, tokens, first, dtype) for first in blocks],
-        step=_plan_step(rotary, tokens, dtype) if step else None,
+        step=_plan_step(rotary, tokens, dtype) if step and config.sliding_window else None,
     )
 
 

@@ -1,0 +1,1 @@
+"""The SigLIP tower and the projector."""
