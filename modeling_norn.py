@@ -25,7 +25,7 @@ from .hub_norn import NornHubMixin
 from .identity_norn import origin_of
 from .linear_norn import linear
 from .memories_norn import MEMORIES
-from .positions_norn import Layout, NornRotary, find_system_turn, locate_tokens, plan_layout
+from .positions_norn import Layout, NornRotary, find_system_turn, keep_longer, locate_tokens, plan_layout
 from .scorer_norn import SlotScorer
 from .trace_norn import trace_memory
 
@@ -116,14 +116,16 @@ class NornModel(NornPreTrainedModel):
         self.gradient_checkpointing = False
         self.post_init()
 
-    def embed(self, input_ids: Tensor | None, pixel_values: Tensor | None = None) -> Tensor:
-        """Token embeddings, with each picture's in place of its placeholders."""
+    def embed(self, input_ids: Tensor | None, pixel_values: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """Token embeddings, with each picture's in place of its placeholders, and where those are."""
         if pixel_values is not None and self.vision is None:
             raise ValueError("this model reads no pictures; `norn convert --vision` makes one that does")
         if input_ids is None:
             raise ValueError("pixel_values need input_ids, whose placeholders say where the pictures stand")
         embeds = self.embed_tokens(input_ids)
-        return embeds if self.vision is None else self.vision.place(embeds, input_ids, pixel_values)
+        if self.vision is not None:
+            embeds = self.vision.place(embeds, input_ids, pixel_values)
+        return embeds, None if pixel_values is None else input_ids == self.config.image_token_id
 
     @accepts_past_key_values
     @can_return_tuple
@@ -138,9 +140,13 @@ class NornModel(NornPreTrainedModel):
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
         pixel_values: Tensor | None = None,
+        pictured: Tensor | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
-        """A 0 in `attention_mask` skips a token, and a 0 in `position_ids` starts a new document."""
+        """A 0 in `attention_mask` skips a token, and a 0 in `position_ids` starts a new document.
+
+        `pictured` [B, T] marks the `inputs_embeds` that come from pictures, which are kept longer than text.
+        """
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("pass exactly one of input_ids and inputs_embeds")
         if output_attentions:
@@ -149,10 +155,13 @@ class NornModel(NornPreTrainedModel):
             output_hidden_states = self.config.output_hidden_states
         returns_cache = _returns_cache(self.config, cache, use_cache)
 
-        needs_embedding = inputs_embeds is None or pixel_values is not None
-        hidden: Any = self.embed(input_ids, pixel_values) if needs_embedding else inputs_embeds
+        hidden: Any = inputs_embeds
+        if hidden is None or pixel_values is not None:
+            hidden, pictured = self.embed(input_ids, pixel_values)
         cache = self._ready_cache(cache, hidden)
         layout = self._advance(cache, input_ids, hidden, attention_mask, position_ids)
+        if pictured is not None:
+            layout = keep_longer(layout, pictured)
         states: list[Any] = cache.layers or [None for _ in self.layers]
         hidden_states = []
         for index, layer in enumerate(self.layers):
@@ -242,16 +251,18 @@ class NornForCausalLM(NornPreTrainedModel, NornGenerationMixin):
         logits_to_keep: int | Tensor = 0,
         prefill_chunk_size: int | None = None,
         pixel_values: Tensor | None = None,
+        pictured: Tensor | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
         """When only the last logits are wanted, as in `generate`, a long input is read in chunks and in flat memory."""
         if pixel_values is not None:  # first, since a picture may straddle two chunks
-            input_ids, inputs_embeds = None, self.model.embed(input_ids, pixel_values)
+            (inputs_embeds, pictured), input_ids = self.model.embed(input_ids, pixel_values), None
         inputs = {
             "input_ids": input_ids,
             "inputs_embeds": inputs_embeds,
             "attention_mask": attention_mask,
             "position_ids": position_ids,
+            "pictured": pictured,
         }
         wants_everything = kwargs.get("output_hidden_states") or self.config.output_hidden_states
         returns_cache = _returns_cache(self.config, cache, use_cache)

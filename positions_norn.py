@@ -23,6 +23,7 @@ EMPTY = -(2**62)
 
 LOOK_AHEAD = 12  # tokens, its own included, whose scores decide whether a token is part of a remark
 EXACT_SHARE = 0.5  # of `slot_span`, over which the bank keeps true positions
+PICTURE_TURNOVERS = 64  # a picture's extra lifetime, in multiples of the bank
 TURN = 2**48  # fixed-point steps in a full circle
 
 
@@ -177,6 +178,12 @@ def plan_layout(rotary: NornRotary, tokens: Tokens, system: Tensor | None, dtype
         blocks=[_plan_block(rotary, tokens, first, dtype) for first in blocks],
         step=_plan_step(rotary, tokens, dtype) if step and config.sliding_window else None,
     )
+
+
+def keep_longer(layout: Layout, pictured: Tensor) -> Layout:
+    """Adds to the lifetimes of pictures' tokens [B, T], which the scorers were not fitted on."""
+    extra = pictured[:, None].to(layout.base_priority) * (PICTURE_TURNOVERS * layout.bank_size)
+    return layout._replace(base_priority=layout.base_priority + extra * POSITION_RANGE)
 
 
 def _bank_rotations(rotary: NornRotary, positions: Tensor, dtype: torch.dtype) -> tuple[Rotation, Rotation]:
