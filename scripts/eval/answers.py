@@ -29,14 +29,14 @@ def ask(model: Any, tokenizer: Any, cache: Any, questions: list[Question], batch
 
 
 @torch.no_grad()
-def generate(model: Any, cache: Any, prompts: list[list[int]]) -> list[list[int]]:
+def generate(model: Any, cache: Any, prompts: list[list[int]], limit: int = ANSWER_TOKENS) -> list[list[int]]:
     """Greedy continuations of `cache` by each prompt, with no repetition penalty."""
     stop = model.generation_config.eos_token_id
     stops = stop if isinstance(stop, list) else [stop]
     branches = _Copies(model, cache, len(prompts)) if isinstance(cache, NornCache) else _SharedPrefix(model, cache)
     replies: list[list[int]] = [[] for _ in prompts]
     pending = dict(enumerate(prompts))
-    for _ in range(ANSWER_TOKENS):
+    for _ in range(limit):
         tokens = branches.feed(pending).argmax(-1).tolist()
         pending = {branch: [token] for branch, token in zip(pending, tokens, strict=True) if token not in stops}
         if not pending:
@@ -75,7 +75,8 @@ class _SharedPrefix:
         ids = torch.tensor([token for row in tokens.values() for token in row], device=device)
         self.owners += [branch for branch, row in tokens.items() for _ in row]
         owners = torch.tensor(self.owners, device=device)
-        visible = (owners[:, None] == owners).tril()[-len(ids) :]  # [new columns, columns after the prefix]
+        # [new columns, columns after the prefix]
+        visible = (owners[-len(ids) :, None] == owners).tril(len(owners) - len(ids))
         mask = torch.zeros(len(ids), self.prefix + len(owners), dtype=self.model.dtype, device=device)
         mask[:, self.prefix :].masked_fill_(~visible, -torch.inf)
         return self.model(

@@ -6,13 +6,12 @@ import shlex
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..outputs import check_output
 from ..results import write_results
-from .choices import ARMS, PRESSES
 from .tables import Row, Tables, print_tables
 
 if TYPE_CHECKING:
@@ -31,19 +30,22 @@ class Record:
     """`readings[arm][key]` holds the rows of one finished piece of work."""
 
     def __init__(self, path: Path, settings: Row, identities: dict[str, Row], summarise: Callable[..., Tables]) -> None:
-        self.path, self.settings, self.identities, self.summarise = path, settings, identities, summarise
+        self.path, self.settings, self.summarise = path, settings, summarise
+        self.identities = dict(identities)
         self.commands: list[str] = []
         self.readings: dict[str, dict[str, list[Row]]] = {}
         path.parent.mkdir(parents=True, exist_ok=True)
         check_output(path, overwrite=True)
         if path.exists():
             self._resume()
+        self.identify(identities)
 
     def _resume(self) -> None:
         try:
             stored = json.loads(self.path.read_text(encoding="utf-8"))
             settings, identities, self.commands = dict(stored["settings"]), stored["arms"], stored["commands"]
-            readings = dict(stored["readings"])
+            self.readings = dict(stored["readings"])
+            self.identities.update(identities)
         except (ValueError, KeyError, TypeError):
             raise ValueError(f"{self.path} exists and was not written by norn eval; choose another --json") from None
         for name, value in self.settings.items():
@@ -52,11 +54,16 @@ class Record:
                     f"{self.path} holds results with {name} {settings.get(name)}, and this run has {value}; "
                     "choose another --json"
                 )
-        self.readings = {arm: rows for arm, rows in readings.items() if identities[arm] == self.identities.get(arm)}
-        if stale := [arm for arm in readings if arm not in self.readings]:
+
+    def identify(self, identities: dict[str, Row]) -> None:
+        """Says what these arms are now, and drops the readings of those that were something else."""
+        if stale := [arm for arm in self.readings if arm in identities and identities[arm] != self.identities[arm]]:
+            stored = self.path.read_bytes()
             backup = self.scratch() / f"{digest(stored)}.json"
-            backup.write_bytes(self.path.read_bytes())
+            backup.write_bytes(stored)
             note(f"The model has changed: dropping {', '.join(stale)}. The earlier file is kept as {backup}")
+        self.readings = {arm: rows for arm, rows in self.readings.items() if arm not in stale}
+        self.identities.update(identities)
 
     def scratch(self) -> Path:
         """A hidden folder beside the file, for states that save work on a rerun."""
@@ -74,33 +81,44 @@ class Record:
         self.save()
 
     def save(self) -> None:
-        arms = {arm: self.identities[arm] for arm in self.readings}
+        arms = {arm: identity for arm, identity in self.identities.items() if arm in self.readings}
         head = {"commands": self.commands, "settings": self.settings, "arms": arms}
         write_results(self.path, {**head, "summary": self.summarise(self.rows()), "readings": self.readings})
 
     def rows(self) -> list[Row]:
         return [
             {"arm": arm, **row}
-            for arm in ARMS + PRESSES
+            for arm in self.identities
             for _, rows in sorted(self.readings.get(arm, {}).items())
             for row in rows
         ]
 
 
-@contextmanager
 def recording(
     path: Path | None,
     settings: Row,
     arms: "Arms",
     summarise: Callable[[list[Row]], Tables],
     plot: Callable[[Tables, Path], None],
+) -> AbstractContextManager[Record]:
+    """`open_record`, for a model and its controls."""
+    settings = {**settings, "dtype": arms.dtype, "4bit": arms.loading.four_bit}
+    return open_record(path, settings, arms.identities, summarise, plot)
+
+
+@contextmanager
+def open_record(
+    path: Path | None,
+    settings: Row,
+    identities: dict[str, Row],
+    summarise: Callable[[list[Row]], Tables],
+    plot: Callable[[Tables, Path], None],
 ) -> Iterator[Record]:
     """Prints and plots what has been measured when the block ends, even if it was interrupted."""
-    settings = {**settings, "dtype": arms.dtype, "4bit": arms.loading.four_bit}
     if path and path.suffix == ".png":
         raise ValueError(f"--json {path} is the name that the plot would take; end it in .json")
     with tempfile.TemporaryDirectory() as temporary:
-        record = Record(path or Path(temporary, "results.json"), settings, arms.identities, summarise)
+        record = Record(path or Path(temporary, "results.json"), settings, identities, summarise)
         try:
             yield record
         finally:
