@@ -2,13 +2,20 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: weights gpu demo test lint types
+.PHONY: weights gpu demo demo-vision test lint types
 
 demo: .venv/core models/norn-135m
 	$(BIN)/python -m norn.scripts.demo models/norn-135m
 
 models/norn-135m: $(wildcard *.py) weights/norn-135m.safetensors | .venv/core
 	$(BIN)/norn convert HuggingFaceTB/SmolLM2-135M-Instruct $@ --weights weights/norn-135m.safetensors --overwrite
+
+demo-vision: models/norn-135m-vision
+	$(BIN)/python -m norn.scripts.vision.demo $< $(PICTURE)
+
+models/norn-135m-vision: $(wildcard *.py weights/*) | .venv/vision
+	$(BIN)/norn convert HuggingFaceTB/SmolLM2-135M-Instruct $@ --weights weights/norn-135m.safetensors \
+		--vision google/siglip-base-patch16-224 --projector weights/norn-135m-vision.safetensors --overwrite
 
 test: lint types models/norn-135m
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests -n 2 --dist loadfile
@@ -33,6 +40,10 @@ types: .venv/dev
 .venv/core: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)" --editable .
+	touch $@
+
+.venv/vision: .venv/core
+	$(BIN)/pip install --quiet --editable ".[vision]"
 	touch $@
 
 .venv/dev: .venv/core

@@ -119,9 +119,11 @@ class NornRMSNorm(nn.Module):
 
 
 class NornAttention(nn.Module):
-    def __init__(self, config: NornConfig) -> None:
+    def __init__(self, config: NornConfig, index: int) -> None:
         super().__init__()
         self.config = config
+        slots = config.layer_slots[index]
+        self.bank_size = config.num_sinks + slots
         self.head_dim, self.dropout = config.head_dim, config.attention_dropout
         query_size, key_size = config.num_attention_heads * self.head_dim, config.num_key_value_heads * self.head_dim
         self.q_proj = nn.Linear(config.hidden_size, query_size, bias=config.attention_bias)
@@ -130,7 +132,7 @@ class NornAttention(nn.Module):
         self.o_proj = nn.Linear(query_size, config.hidden_size, bias=config.attention_output_bias)
         self.q_norm = NornRMSNorm(self.head_dim, config.rms_norm_eps) if config.qk_norm else None
         self.k_norm = NornRMSNorm(self.head_dim, config.rms_norm_eps) if config.qk_norm else None
-        self.scorer = SlotScorer(config) if config.num_slots else None
+        self.scorer = SlotScorer(config, slots) if slots else None
 
     def forward(
         self, x: Tensor, layout: Layout, state: Entries | None, remarks: Tensor | None
@@ -141,7 +143,7 @@ class NornAttention(nn.Module):
         new = Entries(layout.rotation(k), v, priority)
         attends_to_all = self.config.full_prefill and state is None
         if state is None or remarks is None:
-            state, remarks = new.blank(layout.window + layout.bank_size), new_remarks.new_zeros(len(x), layout.window)
+            state, remarks = new.blank(layout.window + self.bank_size), new_remarks.new_zeros(len(x), layout.window)
             if layout.step is not None:
                 state = Entries(*(tensor.contiguous() for tensor in state))
         elif state.keys.dtype != v.dtype:
@@ -245,19 +247,24 @@ class NornAttention(nn.Module):
 
 def _part(q: Tensor, state: Entries, start: int, bias: Tensor) -> Part:
     count = bias.shape[3]
+    if count > (room := state.keys.shape[2] - start):  # the bias is for the layer with the most slots
+        count, bias = room, bias[..., :room]
     return Part(q, state.keys.narrow(2, start, count), state.values.narrow(2, start, count), bias)
 
 
 def _admit(q: Tensor, leavers: Entries, held: Entries, bank: Bank) -> tuple[Part, Entries]:
     """What each query of a block sees beyond its window, and what the bank holds after the block."""
-    size = held.priority.shape[2]
-    candidates = held.join(leavers)
+    size, arrivals = held.priority.shape[2], leavers.priority.shape[2]
+    in_use = min(size, bank.visible.shape[2] - arrivals)
+    candidates = held.span(0, in_use).join(leavers)
     order = candidates.priority.argsort(dim=2, descending=True)
     candidates = candidates.take(order)
-    present = bank.visible[:, None].expand(-1, order.shape[1], -1, -1)
+    present = torch.cat([bank.visible[..., :in_use], bank.visible[..., -arrivals:]], 2)
+    present = present[:, None].expand(-1, order.shape[1], -1, -1)
     present = present.gather(3, order[:, :, None].expand_as(present))  # [B, H, C, S + C], best first
     visible = present & (present.cumsum(3, dtype=torch.int32) <= size)
     kept = visible[:, :, -1]
     best = (~kept).byte().argsort(dim=2, stable=True)[..., :size]
     far = Part(bank.query_rotation(q), candidates.keys, candidates.values, as_bias(visible, q.dtype))
-    return far, candidates.take(best).where(kept.gather(2, best))
+    held = candidates.take(best).where(kept.gather(2, best))
+    return far, held if best.shape[2] == size else held.join(held.blank(size - best.shape[2]))

@@ -17,7 +17,7 @@ from .attention_norn import Entries
 from .positions_norn import EMPTY, POSITION_RANGE
 from .titans_hrr_layer import MemoryState
 
-STATE_FORMAT_VERSION = 1
+STATE_FORMAT_VERSION = 2
 IN_FP32 = (".trace", ".remarks")  # whatever the model's dtype
 
 

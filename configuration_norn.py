@@ -1,5 +1,6 @@
 """NornConfig: the donor's fields, the sizes of the fixed cache, and the memory layer."""
 
+from itertools import accumulate, pairwise
 from typing import Any
 
 import transformers
@@ -11,7 +12,7 @@ if Version(transformers.__version__).release < (5, 27):
         f"Norn needs transformers 5.27 or newer, and this is {transformers.__version__}: pip install -U transformers"
     )
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 
 _V20 = {
@@ -92,6 +93,7 @@ class NornConfig(transformers.PreTrainedConfig):
     sliding_window: int = 512
     num_sinks: int = 4
     num_slots: int = 512
+    slot_shares: list[float] | None = None
     slot_span: int = 0
     slot_horizon: int = 2**21
     scorer_size: int = 64
@@ -114,6 +116,7 @@ class NornConfig(transformers.PreTrainedConfig):
     memory_features: str = "quad2"
     memory_feature_dim: int | None = None
     memory_decay: bool = False
+    memory_shared_conv: bool = False
 
     # Vision
     vision_config: dict[str, Any] | None = None
@@ -149,9 +152,18 @@ class NornConfig(transformers.PreTrainedConfig):
         return cls(**{**PRESETS[name], **overrides})
 
     @property
-    def bank_size(self) -> int:
-        """Tokens kept from beyond the window."""
-        return self.num_sinks + self.num_slots
+    def layer_slots(self) -> list[int]:
+        """`num_slots` is their mean. Each layer has one, and the rest are divided in proportion to `slot_shares`."""
+        if self.slot_shares is None or not self.num_slots:
+            return [self.num_slots] * self.num_hidden_layers
+        edges = [0, *accumulate(self.slot_shares)]
+        unit = (self.num_slots - 1) * self.num_hidden_layers / edges[-1]
+        return [1 + round(stop * unit) - round(start * unit) for start, stop in pairwise(edges)]
+
+    @property
+    def largest_bank(self) -> int:
+        """The most tokens that any layer keeps from beyond the window."""
+        return self.num_sinks + max(self.layer_slots)
 
     def check(self) -> None:
         """Refuses what cannot work. The model calls it again, since `from_pretrained` sets fields afterwards."""
@@ -177,6 +189,8 @@ class NornConfig(transformers.PreTrainedConfig):
                 f"sliding_window ({self.sliding_window}) plus slot_span ({self.slot_span}) is past the trained length, "
                 f"max_position_embeddings ({self.max_position_embeddings})"
             )
+        if (shares := self.slot_shares) is not None and (len(shares) != self.num_hidden_layers or min(shares) <= 0):
+            raise ValueError(f"slot_shares must be {self.num_hidden_layers} positive numbers, one a layer, not {shares}")
         layers = self.memory_layers
         if len(set(layers)) != len(layers) or not set(layers) <= set(range(self.num_hidden_layers)):
             raise ValueError(f"memory_layers must be distinct layers below {self.num_hidden_layers}, not {layers}")

@@ -13,6 +13,7 @@ STATE_SETTINGS = (
     "sliding_window",
     "num_sinks",
     "num_slots",
+    "slot_shares",
     "slot_span",
     "slot_horizon",
     "rope_parameters",
@@ -20,6 +21,9 @@ STATE_SETTINGS = (
     "memory_type",
     "second_memory_type",
     "memory_features",
+    "memory_feature_dim",
+    "memory_decay",
+    "memory_shared_conv",
     "memory_copies",
     "memory_unit_keys",
 )

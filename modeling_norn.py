@@ -50,7 +50,7 @@ class NornBlock(GradientCheckpointingLayer):
     def __init__(self, config: NornConfig, index: int) -> None:
         super().__init__()
         self.input_layernorm = NornRMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = NornAttention(config) if config.sliding_window else None
+        self.self_attn = NornAttention(config, index) if config.sliding_window else None
         kinds = (config.memory_type, config.second_memory_type) if index in config.memory_layers else (None, None)
         self.memory, self.second_memory = (MEMORIES[kind](config) if kind else None for kind in kinds)
         self.post_attention_layernorm = NornRMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -161,7 +161,7 @@ class NornModel(NornPreTrainedModel):
         cache = self._ready_cache(cache, hidden)
         layout = self._advance(cache, input_ids, hidden, attention_mask, position_ids)
         if pictured is not None:
-            layout = keep_longer(layout, pictured)
+            layout = keep_longer(layout, pictured, self.config.num_slots)
         states: list[Any] = cache.layers or [None for _ in self.layers]
         hidden_states = []
         for index, layer in enumerate(self.layers):

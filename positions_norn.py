@@ -1,7 +1,7 @@
 """Where each token stands: its position in its own document, its rotations, and what it may attend to.
 
 All of it follows from positions, never from content, so a call works it out once for every layer.
-Shapes: B rows, T tokens of a call, C tokens of a block, W window, S sinks plus slots, D head width.
+Shapes: B rows, T tokens of a call, C tokens of a block, W window, S sinks plus slots (in the layer with most), D head width.
 """
 
 import math
@@ -18,12 +18,13 @@ BLOCK = 128  # queries that attend together; each also pays for its block's othe
 # A priority is one int64: (position + lifetime) * 2^31 + position.
 # Ties so go to the later token, and the position can be read back.
 POSITION_RANGE = 2**31
-PINNED = 2**62
+PINNED = 2**62  # of the system turn
+SINK = PINNED + 2**61
 EMPTY = -(2**62)
 
 LOOK_AHEAD = 12  # tokens, its own included, whose scores decide whether a token is part of a remark
 EXACT_SHARE = 0.5  # of `slot_span`, over which the bank keeps true positions
-PICTURE_TURNOVERS = 64  # a picture's extra lifetime, in multiples of the bank
+PICTURE_TURNOVERS = 64  # a picture's extra lifetime, in multiples of the slots
 TURN = 2**48  # fixed-point steps in a full circle
 
 
@@ -114,7 +115,7 @@ class Bank(NamedTuple):
     key_rotation: Rotation  # turns the key that each token pushes out of the window to its place in the bank
     followers: Tensor  # [B, C, LOOK_AHEAD] where that token and the next are, among the ring's and then the block's
     leaves: Tensor  # [B, C] false where no key is pushed out
-    visible: Tensor  # block: [B, C, S + C], which candidates each query may rank; step: a bias [B, 1, 1, <= S]
+    visible: Tensor  # block: [B, C, <= S + C], which candidates each query may rank; step: a bias [B, 1, 1, <= S]
 
 
 class Block(NamedTuple):
@@ -138,7 +139,6 @@ class Step(NamedTuple):
 
 class Layout(NamedTuple):
     window: int
-    bank_size: int
     mask: Tensor | None
     starts: Tensor | None
     rotation: Rotation
@@ -157,9 +157,9 @@ def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
 
 def plan_layout(rotary: NornRotary, tokens: Tokens, system: Tensor | None, dtype: torch.dtype, step: bool) -> Layout:
     config, positions = rotary.config, tokens.positions
-    pinned = positions < config.num_sinks
+    rank = positions * POSITION_RANGE
     if system is not None:
-        pinned = pinned | (system & (positions < config.num_sinks + config.num_slots // 2))
+        rank = rank.masked_fill(system & (positions < config.num_sinks + config.num_slots // 2), PINNED)
     inside = tokens.longest is not None and tokens.longest + positions.shape[1] <= config.sliding_window
     fade_in = None
     if config.memory_fade_in:
@@ -167,11 +167,10 @@ def plan_layout(rotary: NornRotary, tokens: Tokens, system: Tensor | None, dtype
     blocks = [] if step or not config.sliding_window else range(0, positions.shape[1], BLOCK)
     return Layout(
         window=config.sliding_window,
-        bank_size=config.bank_size,
         mask=tokens.mask,
         starts=tokens.starts,
         rotation=rotary(positions, dtype),
-        base_priority=(torch.where(pinned, PINNED, positions * POSITION_RANGE) + positions)[:, None],
+        base_priority=(rank.masked_fill(positions < config.num_sinks, SINK) + positions)[:, None],
         fade_in=fade_in,
         faded_out=config.memory_fade_in and inside and not torch.is_grad_enabled(),
         in_place=step,
@@ -180,9 +179,9 @@ def plan_layout(rotary: NornRotary, tokens: Tokens, system: Tensor | None, dtype
     )
 
 
-def keep_longer(layout: Layout, pictured: Tensor) -> Layout:
+def keep_longer(layout: Layout, pictured: Tensor, slots: int) -> Layout:
     """Adds to the lifetimes of pictures' tokens [B, T], which the scorers were not fitted on."""
-    extra = pictured[:, None].to(layout.base_priority) * (PICTURE_TURNOVERS * layout.bank_size)
+    extra = pictured[:, None].to(layout.base_priority) * (PICTURE_TURNOVERS * slots)
     return layout._replace(base_priority=layout.base_priority + extra * POSITION_RANGE)
 
 
@@ -201,7 +200,7 @@ def _look_ahead(window: int, device: torch.device) -> Tensor:
 
 
 def _plan_step(rotary: NornRotary, tokens: Tokens, dtype: torch.dtype) -> Step:
-    window, bank_size, positions = rotary.config.sliding_window, rotary.config.bank_size, tokens.positions
+    window, bank_size, positions = rotary.config.sliding_window, rotary.config.largest_bank, tokens.positions
     held = window + bank_size if tokens.longest is None else min(window + bank_size, tokens.longest + 1)
     # The window fills first, then the bank from its front.
     bias = as_bias(torch.arange(held, device=positions.device) <= positions[..., None, None], dtype)
@@ -215,7 +214,7 @@ def _plan_step(rotary: NornRotary, tokens: Tokens, dtype: torch.dtype) -> Step:
 
 
 def _plan_block(rotary: NornRotary, tokens: Tokens, first: int, dtype: torch.dtype) -> Block:
-    window, bank_size = rotary.config.sliding_window, rotary.config.bank_size
+    window, bank_size = rotary.config.sliding_window, rotary.config.largest_bank
     block = slice(first, first + BLOCK)
     positions = tokens.positions[:, block]
     size = positions.shape[1]
@@ -246,9 +245,10 @@ def _plan_block(rotary: NornRotary, tokens: Tokens, first: int, dtype: torch.dty
     bank = None
     if bank_size and (longest is None or longest + size > window):
         leaves = real & (positions >= window)
-        order = torch.arange(-bank_size, size, device=positions.device)  # the bank's tokens arrived before any query
-        present = torch.cat([order[:bank_size] + bank_size < length_before - window, leaves], 1)
-        visible = (order <= order[bank_size:, None]) & present[:, None] & with_cached(bank_size)
+        held = bank_size if longest is None else min(bank_size, max(longest - window, 0))
+        order = torch.arange(-held, size, device=positions.device)  # the bank's tokens arrived before any query
+        present = torch.cat([order[:held] + held < length_before - window, leaves], 1)
+        visible = (order <= order[held:, None]) & present[:, None] & with_cached(held)
         ahead = _look_ahead(window, positions.device) - window
         followers = find(*((count[..., None] + ahead).flatten(1) for count in (positions, real_so_far - 1)))
         bank = Bank(*_bank_rotations(rotary, positions, dtype), followers.view(-1, size, LOOK_AHEAD), leaves, visible)

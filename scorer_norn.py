@@ -23,10 +23,9 @@ class SlotScorer(KeptInFp32):
     Choosing slots has no gradient, so the weights are buffers: `norn convert` fits them and fine-tuning leaves them.
     """
 
-    def __init__(self, config: NornConfig) -> None:
+    def __init__(self, config: NornConfig, slots: int) -> None:
         super().__init__()
-        self.horizon = config.slot_horizon
-        self.head_limit = HEAD_TURNOVERS * config.num_slots
+        self.horizon, self.slots = config.slot_horizon, slots
         size, scores = config.scorer_size, config.num_key_value_heads + 1
         self.hidden_weight = nn.Buffer(torch.empty(size, config.hidden_size, dtype=torch.float32))
         self.hidden_bias = nn.Buffer(torch.empty(size, dtype=torch.float32))
@@ -44,7 +43,7 @@ class SlotScorer(KeptInFp32):
         with without_autocast(x.device):
             hidden = F.silu(F.linear(x.detach().to(self.hidden_weight.dtype), self.hidden_weight, self.hidden_bias))
             scores = F.linear(hidden, self.score_weight, self.score_bias).float()
-        return _lifetime(scores[..., :-1], self.horizon).clamp_(max=self.head_limit).mT, scores[..., -1]
+        return _lifetime(scores[..., :-1], self.horizon).clamp_(max=HEAD_TURNOVERS * self.slots).mT, scores[..., -1]
 
 
 class RemarkLifetime(nn.Module):

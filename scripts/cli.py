@@ -4,19 +4,24 @@ import sys
 
 import typer
 
-from . import bench, chat, convert, duet, eval, inspection, push, serve, train
+from . import bench, chat, convert, duet, eval, inspection, push, serve, train, vision
 
 EXTRAS = {
+    "PIL": "vision",
     "accelerated_scan": "bench",
     "bitsandbytes": "nf4",
     "datasets": "train",
     "fastapi": "serve",
     "fla": "bench",
+    "gguf": "vision",
+    "joblib": "bench",
     "lm_eval": "eval",
     "matplotlib": "eval",
+    "openai": "eval",
     "peft": "train",
     "psutil": "eval",
     "pydantic": "serve",
+    "reasoning_gym": "eval",
     "starlette": "serve",
     "triton": "kernels",
     "uvicorn": "serve",
@@ -37,6 +42,10 @@ app.command()(duet.duet)
 app.add_typer(train.app, name="train")
 app.add_typer(eval.app, name="eval")
 app.add_typer(bench.app, name="bench")
+app.add_typer(export := typer.Typer(help="Write a model's parts for other programs.", no_args_is_help=True), name="export")
+train.app.command("projector")(vision.train_projector)
+eval.app.command("vision")(vision.eval_vision)
+export.command("mmproj")(vision.export_mmproj)
 
 
 def main() -> None:

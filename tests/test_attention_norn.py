@@ -36,16 +36,16 @@ def plain_attention(attention, rotary, x):
             gone = list(range(t - window + 1))
             ranked = sorted(gone[config.num_sinks :], key=lambda j: (priority(j, shared), j), reverse=True)
             distances = {j: t - j for j in range(len(gone), t + 1)}
-            for j in gone[: config.num_sinks] + ranked[: config.num_slots]:
+            for j in gone[: config.num_sinks] + ranked[: config.layer_slots[0]]:
                 distances[j] = window + compressed(t - window) - compressed(j)
             weights = torch.stack([logit(q[head, t], k[shared, j], d) for j, d in distances.items()]).softmax(0)
             out[head, t] = weights @ v[shared, list(distances)]
     return attention.o_proj(out.transpose(0, 1).flatten(1))[None]
 
 
-@pytest.mark.parametrize("span", [0, 16])
-def test_blocks_follow_the_plain_rule_with_and_without_gradients(span):
-    backbone = tiny.model(slot_span=span).model
+@pytest.mark.parametrize(("span", "shares"), [(0, None), (16, [1.0, 3.0])])
+def test_blocks_follow_the_plain_rule_with_and_without_gradients(span, shares):
+    backbone = tiny.model(slot_span=span, slot_shares=shares).model
     attention, x = backbone.layers[0].self_attn, torch.randn(1, 150, 64)
     tokens = locate_tokens(torch.zeros(1, dtype=torch.long), 150, None, None, fresh=True)
     layout = plan_layout(backbone.rotary_emb, tokens, None, x.dtype, step=False)
@@ -91,6 +91,16 @@ def test_a_system_turn_keeps_up_to_half_of_the_slots(turn, pinned, through):
     for layer in cache.layers:
         priority = layer.attention.priority
         assert (priority[priority >= 2**62] % 2**31).sort().values.tolist() == sorted(list(range(pinned)) * 2)
+
+
+@torch.no_grad()
+def test_layers_divide_the_slots_and_a_long_system_turn_never_takes_a_sinks_place():
+    ids = torch.cat([torch.tensor([[1, 50, *range(60, 80), 2]]), tiny.ids(99)], 1)
+    settings = {"num_slots": 12, "system_start_ids": [1, 50], "system_end_id": 2}
+    even, divided = (tiny.model(**settings, slot_shares=shares)(ids).cache for shares in (None, [0.1, 1.0]))
+    assert divided.nbytes == even.nbytes
+    assert [divided.kept_positions(layer).shape[2] for layer in range(2)] == [2 + 3, 2 + 21]
+    assert divided.kept_positions(0).sort().values[0, :, :2].tolist() == [[0, 1], [0, 1]]
 
 
 @torch.no_grad()

@@ -80,6 +80,13 @@ def test_fitting_brings_the_model_closer_to_its_donor_than_unfitted_weights(tiny
     assert fitted < 0.98 * tiny.relative_error(model(ids).logits, donor(ids).logits)
 
 
+def test_a_layer_whose_attention_changes_nothing_gets_the_fewest_slots(text, tmp_path):
+    donor = tiny.donor()
+    donor.model.layers[0].self_attn.o_proj.weight.data.zero_()
+    convert(tiny.save(donor, tmp_path / "donor"), tmp_path / "norn", *QUICK, "--text", text)
+    assert load_model(str(tmp_path / "norn")).config.layer_slots == [3, 29]
+
+
 def test_an_interrupted_conversion_resumes_to_the_same_weights(tiny_donor_folder, text, tmp_path, monkeypatch):
     arguments = [*QUICK, "--text", text]
     convert(tiny_donor_folder, tmp_path / "whole", *arguments)

@@ -5,6 +5,7 @@ import typer
 
 from ..eval.choices import names, numbers
 from ..options import Device, Dtype, FourBit, Json, Model
+from ..tasks import tasks
 
 app = typer.Typer(no_args_is_help=True)
 
@@ -125,3 +126,6 @@ def time_server(
             print(f"{name}.{figure}: {round(value, 2) if isinstance(value, float) else value}", flush=True)
     if json:
         write_results(json, results)
+
+
+app.command()(tasks)

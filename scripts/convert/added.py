@@ -5,17 +5,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ...cache_norn import write_tensors
 from ...configuration_norn import NornConfig
 from ...modeling_norn import NornForCausalLM
+from ..files import read_noted_tensors
 from ..fit.layers import is_added
 from .donor import Donor
 
 FORMAT = "norn-added-weights-1"
-SETTINGS = ("sliding_window", "num_sinks", "num_slots", "slot_span", "slot_horizon", "scorer_size")
+SETTINGS = ("sliding_window", "num_sinks", "num_slots", "slot_shares", "slot_span", "slot_horizon", "scorer_size")
 
 
 class AddedWeights(NamedTuple):
@@ -50,14 +50,7 @@ class AddedWeights(NamedTuple):
 
     @classmethod
     def load(cls, path: Path, donor: Donor) -> "AddedWeights":
-        try:
-            with safe_open(path, "pt") as file:
-                metadata, tensors = file.metadata() or {}, file.get_tensors()
-        except SafetensorError as error:
-            raise ValueError(f"{path} is truncated, or is not a file of added weights: {error}") from None
-        if metadata.get("format") != FORMAT:
-            raise ValueError(f"{path} is not a file of added weights; --save-weights writes one")
-        notes = json.loads(metadata["notes"])
+        tensors, notes = read_noted_tensors(path, FORMAT, "a file of added weights", "--save-weights")
         if notes["donor_digest"] != donor.digest:
             raise ValueError(f"{path} was fitted for {notes['donor']}, and {donor.name} has other weights")
         return cls(tensors, notes)

@@ -15,14 +15,17 @@ from transformers import AutoModelForCausalLM
 from ...cache_norn import write_tensors
 from ...configuration_norn import NornConfig
 from ..fit.calibration import Calibration, build_calibration, read_texts
-from ..fit.layers import Progress, fit_layers
+from ..fit.layers import Progress, Weights, fit_layers
 from ..fit.prose import count_steps, library_texts, write_prose
+from ..fit.shares import measure_shares
 from ..loading import load_model, pick_device, pick_dtype, speed_up
 from .added import AddedWeights
 from .donor import Donor
 
 LONGEST_SEQUENCE = 8192
 FP32_PARAMETERS = 10**9  # a larger donor writes its prose in half precision on any CPU, to fit in memory
+
+Shares = list[float] | None
 
 
 class Fitting(NamedTuple):
@@ -35,6 +38,7 @@ class Fitting(NamedTuple):
 
 
 def fit(donor: Donor, config: NornConfig, tokenizer: Any, fitting: Fitting, checkpoint: Path) -> AddedWeights:
+    """Also sets the config's `slot_shares`."""
     device, console = pick_device(fitting.device), Console(stderr=True)
     # Long enough for tokens to compete for the slots, where the donor reaches that far.
     length = min(3 * (config.sliding_window + config.num_slots), donor.reach, LONGEST_SEQUENCE, fitting.tokens)
@@ -45,9 +49,12 @@ def fit(donor: Donor, config: NornConfig, tokenizer: Any, fitting: Fitting, chec
     job = json.dumps([config.to_dict(), donor.digest, texts, fitting.tokens, fitting.seed], sort_keys=True)
     job = hashlib.sha256(job.encode()).hexdigest()
 
+    def donor_layer(index: int) -> Weights:
+        return donor.tensors(f"model.layers.{index}.")
+
     with Bars(console=console, speed_estimate_period=3600) as bars:
         if resumed := _load_checkpoint(checkpoint, job):
-            calibration, progress = resumed
+            calibration, progress, config.slot_shares = resumed
             console.print(f"Resuming after layer {progress.layers_done}")
         else:
             # Some technical text is always mixed in, or all of it would later look like a remark.
@@ -55,18 +62,14 @@ def fit(donor: Donor, config: NornConfig, tokenizer: Any, fitting: Fitting, chec
             texts = (texts or _own_prose(donor, tokenizer, fitting, bars)) + technical
             calibration = build_calibration(texts, tokenizer, sequences, length, fitting.seed)
             stream = donor.tensor("model.embed_tokens.weight")[calibration.input_ids].float()
+            if config.num_slots:
+                console.print("Dividing the slots between the layers")
+                config.slot_shares = measure_shares(config, donor_layer, stream, device)
             progress = Progress(0, stream, stream.clone(), {}, {})
         task = bars.add_task("Fitting layers", total=config.num_hidden_layers, completed=progress.layers_done)
-        layers = fit_layers(
-            config,
-            lambda index: donor.tensors(f"model.layers.{index}."),
-            progress,
-            calibration.planted,
-            device,
-            fitting.seed,
-        )
-        for progress in itertools.chain([progress], layers):  # noqa: B020
-            _save_checkpoint(checkpoint, job, calibration, progress)
+        layers = fit_layers(config, donor_layer, progress, calibration.planted, device, fitting.seed)
+        for progress in itertools.chain([] if resumed else [progress], layers):  # noqa: B020
+            _save_checkpoint(checkpoint, job, calibration, progress, config.slot_shares)
             bars.update(task, completed=progress.layers_done)
             if progress.layers_done and not console.is_terminal:
                 left = bars.tasks[task].time_remaining
@@ -102,13 +105,13 @@ def _load_writer(donor: Donor, fitting: Fitting) -> Any:
     )
 
 
-def _save_checkpoint(path: Path, job: str, calibration: Calibration, progress: Progress) -> None:
+def _save_checkpoint(path: Path, job: str, calibration: Calibration, progress: Progress, shares: Shares) -> None:
     streams = {"donor_stream": progress.donor_stream, "norn_stream": progress.norn_stream}
-    notes = {"job": job, "layers_done": str(progress.layers_done), "explained": json.dumps(progress.explained)}
+    notes = {"job": job, "progress": json.dumps([progress.layers_done, progress.explained, shares])}
     write_tensors(path, calibration._asdict() | streams | progress.added, notes)
 
 
-def _load_checkpoint(path: Path, job: str) -> tuple[Calibration, Progress] | None:
+def _load_checkpoint(path: Path, job: str) -> tuple[Calibration, Progress, Shares] | None:
     if not path.exists():
         return None
     with safe_open(path, "pt") as file:
@@ -117,4 +120,5 @@ def _load_checkpoint(path: Path, job: str) -> tuple[Calibration, Progress] | Non
         tensors = {name: tensor.clone() for name, tensor in file.get_tensors().items()}
     calibration = Calibration(*map(tensors.pop, Calibration._fields))
     streams = tensors.pop("donor_stream"), tensors.pop("norn_stream")
-    return calibration, Progress(int(notes["layers_done"]), *streams, tensors, json.loads(notes["explained"]))
+    layers_done, explained, shares = json.loads(notes["progress"])
+    return calibration, Progress(layers_done, *streams, tensors, explained), shares

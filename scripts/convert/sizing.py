@@ -10,7 +10,7 @@ from ...modeling_norn import NornForCausalLM
 from .donor import Donor
 
 WINDOW, SLOTS, SINKS = 512, 512, 4
-SLOT_SPAN = 3584
+SLOT_SPAN = 7680
 MEMORY_SHARE = 0.05  # of the donor's parameters, at most
 MEMORY_COPIES = 8
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..options import Device, Dtype, FourBit, Json, Model, Seed
+from ..reasoning import reasoning
 from .choices import ARMS, PRESSES, SWAPS, TASKS, case_counts, names, numbers
 
 if TYPE_CHECKING:
@@ -165,3 +166,6 @@ def stream_command(
 
     loaded = _load_arms(arms, tuple(arm for arm in ARMS if arm != "donor"), model, None, device, dtype, four_bit)
     run(loaded, text or [], tokens, every, seed, batch_size, json)
+
+
+app.command()(reasoning)

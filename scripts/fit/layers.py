@@ -32,6 +32,15 @@ def is_added(name: str) -> bool:
     return ".scorer." in name or "memory." in name
 
 
+def donor_block(
+    config: NornConfig, index: int, donor_layer: Callable[[int], Weights], device: torch.device
+) -> NornBlock:
+    """The donor's layer, with added weights that are not yet fitted."""
+    block = NornBlock(config, index)
+    block.load_state_dict(donor_layer(index), strict=False)
+    return block.to(device).eval()
+
+
 @torch.no_grad()
 def fit_layers(
     config: NornConfig,
@@ -47,9 +56,7 @@ def fit_layers(
     layout = plan_layout(NornRotary(config), tokens, None, torch.float32, step=False)
     for index in range(progress.layers_done, config.num_hidden_layers):
         torch.manual_seed(seed + index)  # so that a resumed run gives the same weights
-        block = NornBlock(config, index)
-        block.load_state_dict(donor_layer(index), strict=False)
-        block.to(device).eval()
+        block = donor_block(config, index, donor_layer, device)
         share = _fit_block(block, config, layout, donor_stream, norn_stream, planted)
         if share is not None:
             explained[str(index)] = share
@@ -63,6 +70,7 @@ def _fit_block(
     block: NornBlock, config: NornConfig, layout: Layout, donor_stream: Tensor, norn_stream: Tensor, planted: Tensor
 ) -> float | None:
     attention, device, share = block.self_attn, layout.base_priority.device, None
+    assert attention is not None
 
     def add(stream: Tensor, inputs: Tensor, branch: Callable[[Tensor], Tensor]) -> None:
         for row, row_inputs in zip(stream.split(1), inputs.split(1), strict=True):
@@ -89,8 +97,8 @@ def _fit_block(
     if (memory := block.memory) is not None:
         fade_in = torch.ones_like(x[:1, :, :1], device=device) if layout.fade_in is None else layout.fade_in
         weight = donor_stream.norm(dim=-1, keepdim=True).clamp(min=1e-6).reciprocal()  # later layers see directions
-        gap, steps = donor_stream - norn_stream, 2 * len(x)
-        share = fit_memory(memory, x, gap, weight, fade_in[0], config.sliding_window, steps)
+        gap = donor_stream - norn_stream
+        share = fit_memory(memory, x, gap, weight, fade_in[0], config.sliding_window)
         add(norn_stream, x, lambda inputs: memory(inputs)[0] * fade_in)
 
     for stream in (donor_stream, norn_stream):

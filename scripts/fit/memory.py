@@ -1,6 +1,7 @@
 """Fits one memory layer to what the fixed cache has lost: the gap between the donor's stream and Norn's."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,14 +14,12 @@ LEARNING_RATE = 0.07  # as a share of each tensor's typical entry
 RIDGES = (1e-3, 1e-2, 1e-1, 1.0, 10.0)
 
 
-def fit_memory(
-    memory: TitansHRR, x: Tensor, gap: Tensor, weight: Tensor, fade_in: Tensor, window: int, steps: int
-) -> float:
+def fit_memory(memory: Any, x: Tensor, gap: Tensor, weight: Tensor, fade_in: Tensor, window: int) -> float:
     """`x` and `gap` are [sequences, T, hidden]; `weight` [sequences, T, 1] says how much a token's error counts.
 
     Returns the share of the gap that the memory explains on sequences that it was not trained on.
     """
-    device = fade_in.device
+    device, steps = fade_in.device, len(x) + min(len(x), 12)
     held_out = range(len(x) - max(1, len(x) // 6), len(x))
     trained_on = range(max(1, held_out.start))
 
@@ -36,7 +35,8 @@ def fit_memory(
             terms.append((features.T @ features, features.T @ target, target.square().sum()))
         return [torch.stack(column).sum(0).cpu().double() for column in zip(*terms, strict=True)]
 
-    _start_from_data(memory, x, window)
+    if isinstance(memory, TitansHRR):
+        _start_from_data(memory, x, window)
     _solve_output(memory, moments(trained_on[:8]), moments(held_out[:2]))
     groups = [
         {"params": [parameter], "lr": LEARNING_RATE * _typical_entry(parameter)} for parameter in memory.parameters()
@@ -58,7 +58,7 @@ def _typical_entry(parameter: Tensor) -> float:
     return parameter.square().mean().sqrt().item() or parameter.shape[-1] ** -0.5
 
 
-def _features(memory: TitansHRR, inputs: Tensor) -> Tensor:
+def _features(memory: Any, inputs: Tensor) -> Tensor:
     seen: list[Tensor] = []
     with memory.out_proj.register_forward_pre_hook(lambda _, args: seen.append(args[0][0])):
         memory(inputs)
@@ -95,7 +95,7 @@ def _start_from_data(memory: TitansHRR, x: Tensor, window: int) -> None:
 
 
 @torch.no_grad()
-def _solve_output(memory: TitansHRR, trained_on: list[Tensor], held_out: list[Tensor]) -> float:
+def _solve_output(memory: Any, trained_on: list[Tensor], held_out: list[Tensor]) -> float:
     """Ridge regression for the output weights, as strongly damped as the held-out sequences ask."""
 
     def solve(moments: list[Tensor], ridge: float) -> Tensor:

@@ -72,12 +72,12 @@ def fit_scorer(scorer: SlotScorer, config: NornConfig, x: Tensor, worth: Tensor,
 
     with torch.no_grad():
         scores = torch.cat([scores_of(tokens) for tokens in torch.arange(len(x)).split(4096)]).cpu()
-        shift = _head_shifts(scores[sample[~planted[sample]], :-1], config.num_slots) - math.log(config.slot_horizon)
+        shift = _head_shifts(scores[sample[~planted[sample]], :-1], scorer.slots) - math.log(config.slot_horizon)
         scorer.hidden_weight.copy_(hidden.weight / spread)
         scorer.hidden_bias.copy_(hidden.bias - scorer.hidden_weight @ mean)
         scorer.score_weight.copy_(score.weight)
         scorer.score_bias.copy_(score.bias + F.pad(shift, (0, 1)).to(device))
-        weight, bias = _fit_look_ahead(scores[:, -1], planted, config)
+        weight, bias = _fit_look_ahead(scores[:, -1], planted, config, scorer.slots)
         scorer.remark.weight.copy_(weight)
         scorer.remark.bias.copy_(bias - math.log(config.slot_horizon))
 
@@ -99,7 +99,7 @@ def _head_shifts(log_worth: Tensor, slots: int) -> Tensor:
     return shift
 
 
-def _fit_look_ahead(remarks: Tensor, planted: Tensor, config: NornConfig) -> tuple[Tensor, Tensor]:
+def _fit_look_ahead(remarks: Tensor, planted: Tensor, config: NornConfig, slots: int) -> tuple[Tensor, Tensor]:
     """The weights and bias that give a log lifetime from the remark scores of a token and of those after it."""
     offsets = torch.arange(LOOK_AHEAD).clamp(max=config.sliding_window - 1)
     ahead = torch.arange(len(remarks) - LOOK_AHEAD)[:, None] + offsets
@@ -114,4 +114,4 @@ def _fit_look_ahead(remarks: Tensor, planted: Tensor, config: NornConfig) -> tup
     ordinary = (inputs @ weight)[~labels.any(1)].sort(descending=True).values
     low, high = ordinary[int(common * len(ordinary))], ordinary[int(rare * len(ordinary))]
     gain = math.log(long / short) / (high - low).clamp(min=0.1)
-    return gain * weight[:-1], gain * (weight[-1] - low) + math.log(short * config.num_slots)
+    return gain * weight[:-1], gain * (weight[-1] - low) + math.log(short * slots)
