@@ -2,17 +2,23 @@
 
 from typing import Any
 
+from .cayley_layers import RotationMemory, UnitaryMemory
 from .configuration_norn import NornConfig
+from .delta_layer import DeltaMemory
 from .titans_hrr_layer import TitansHRR
 
-MEMORIES: dict[str, Any] = {"hrr": TitansHRR}
+MEMORIES: dict[str, Any] = {
+    "hrr": TitansHRR,
+    "delta": DeltaMemory,
+    "rotation": RotationMemory,
+    "unitary": UnitaryMemory,
+}
 
 
 def check_memory(config: NornConfig, kind: str) -> None:
     if kind not in MEMORIES:
-        raise ValueError(f"memory_type must be {' or '.join(map(repr, MEMORIES))}, not {kind!r}")
-    if kind == "hrr" and config.memory_copies > (bins := config.memory_head_dim // 2 + 1):
-        raise ValueError(
-            f"memory_copies ({config.memory_copies}) must not exceed the {bins} frequency bins of "
-            f"memory_head_dim {config.memory_head_dim}: further copies would repeat the first"
-        )
+        field = "memory_type" if kind == config.memory_type else "second_memory_type"
+        raise ValueError(f"{field} must be {' or '.join(map(repr, MEMORIES))}, not {kind!r}")
+    if config.memory_shared_conv and not config.memory_key_conv:
+        raise ValueError("memory_shared_conv needs the convolution that memory_key_conv=False removes")
+    MEMORIES[kind].check(config)

@@ -16,10 +16,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .chunks_norn import chunks_with_decay
 from .precision_norn import without_autocast
 
 SOFTNESS = 0.01  # a unit key is z / sqrt(|z|^2 + SOFTNESS)
-CHUNK = 32
 KERNELS = torch.version.cuda is not None and find_spec("triton") is not None
 
 
@@ -162,7 +162,8 @@ class _ChunkedScan(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         bins = value.shape[-1]
         reads, edges = [], []
-        for q_conj, k, v, decay in _chunks(retention, _rotations(_conj(query), bins), _rotations(key, bins), value):
+        rotated = (_rotations(z, bins) for z in (_conj(query), key))
+        for q_conj, k, v, decay in chunks_with_decay(retention, *rotated, value):
             if any(ctx.needs_input_grad):
                 edges.append(memory)
             states = _product(decay, torch.cat([memory.unsqueeze(2), k * v.unsqueeze(3)], 2))
@@ -176,7 +177,7 @@ class _ChunkedScan(torch.autograd.Function):
     def backward(ctx: Any, d_read: Tensor, d_memory: Tensor) -> tuple[Tensor, ...]:
         query, key, value, retention, *edges = ctx.saved_tensors
         rotated = (_rotations(z, value.shape[-1]) for z in (query, key, _conj(key)))
-        chunks = _chunks(retention, *rotated, value.unsqueeze(3), d_read.contiguous().unsqueeze(3))
+        chunks = chunks_with_decay(retention, *rotated, value.unsqueeze(3), d_read.contiguous().unsqueeze(3))
         gradients = []
         with without_autocast(query.device):
             for (q, k, k_conj, v, dy, decay), edge in zip(reversed(chunks), reversed(edges), strict=True):
@@ -187,20 +188,6 @@ class _ChunkedScan(torch.autograd.Function):
                 d_retention = (torch.view_as_real(before) * torch.view_as_real(d_after)).sum((3, 4, 5))
                 gradients.append((d_query, d_key, _sum_copies(d_after * k_conj), d_retention))
         return *(torch.cat(parts[::-1], 2) for parts in zip(*gradients, strict=True)), d_memory
-
-
-def _chunks(retention: Tensor, *sequences: Tensor) -> list[tuple[Tensor, ...]]:
-    """Cuts [B, H, T, ...] into chunks of C tokens, each followed by its decay matrix [B, H, C + 1, C + 1].
-
-    Entry (t, j) of the matrix is the product of retention[j:t], and 0 for j > t. It takes the state entering the
-    chunk and the C writes to the C + 1 states. Products, unlike sums of logarithms, are exact at a retention of 0.
-    """
-    length = retention.shape[2]
-    padded = F.pad(F.pad(retention, (0, -length % CHUNK)).unflatten(2, (-1, CHUNK)), (1, 0))
-    below = torch.ones(CHUNK + 1, CHUNK + 1, dtype=torch.bool, device=retention.device).tril(-1)
-    *decays, last = torch.where(below, padded.unsqueeze(-1), 1.0).cumprod(-2).tril().unbind(2)
-    size = length - CHUNK * len(decays) + 1
-    return list(zip(*(x.split(CHUNK, 2) for x in sequences), [*decays, last[..., :size, :size]], strict=True))
 
 
 def _conj(z: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from norn.scripts.prompts import encode_text
 from norn.trace_norn import trace_memory
 
 TEXT = 'Zoë, 世界 & "co"\n\n  </span></div><script>alert(1)</script><img src=x> {{ 7 * 7 }} <|im_end|> end'
+VERACE = {"memory_type": "rotation", "second_memory_type": "unitary", "sliding_window": 0}
 
 
 class Page(HTMLParser):
@@ -78,7 +79,9 @@ def test_an_untrained_memory_is_pointed_out():
     assert "not been trained" in render(read(model, tokenizer, TEXT), "", "", 0.5)
 
 
-@pytest.mark.parametrize("config", [{"memory_layers": []}, {"num_slots": 0, "num_sinks": 0}, {}])
+@pytest.mark.parametrize(
+    "config", [{"memory_layers": []}, {"num_slots": 0, "num_sinks": 0}, VERACE, {"layer_slots": [2, 10]}, {}]
+)
 @pytest.mark.parametrize("text", ["a", TEXT], ids=["one token", "past the window"])
 def test_a_model_may_lack_a_part_and_a_text_may_be_short(config, text):
     assert Page(render(read(tiny.model(**config), tiny.tokenizer(), text), "", "", 0.5)).text == text

@@ -6,12 +6,14 @@ from norn import NornCache
 from norn.trace_norn import trace_memory
 
 
-def test_the_trace_holds_the_gates_that_the_model_used_and_changes_nothing():
-    model, ids, used = tiny.model(memory_layers=[0, 1]), tiny.ids(1100, rows=2), []
+@pytest.mark.parametrize("second", [None, "delta"])
+def test_the_trace_holds_the_gates_that_the_model_used_and_changes_nothing(second):
+    model, ids, used = tiny.model(memory_layers=[0, 1], second_memory_type=second), tiny.ids(1100, rows=2), []
     trace = trace_memory(model, ids)
     for layer in model.model.layers:
-        assert not layer.memory._forward_pre_hooks
-        layer.memory.gates.register_forward_hook(lambda module, args, gates: used.append(torch.stack(gates[:2])))
+        for memory in filter(None, (layer.memory, layer.second_memory)):
+            assert not memory._forward_pre_hooks
+            memory.gates.register_forward_hook(lambda module, args, gates: used.append(torch.stack(gates[:2])))
     with torch.no_grad():
         plain = model(ids)
     surprise, strength = torch.stack(used).mean((0, -1))

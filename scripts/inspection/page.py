@@ -1,6 +1,7 @@
 """Reads a text, and lays what the model kept of it out as a page."""
 
 from dataclasses import dataclass
+from functools import partial
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from tokenizers.decoders import DecodeStream
 
 from ...cache_norn import NornCache
 from ...modeling_norn import PREFILL_CHUNK
-from ...trace_norn import trace_memory
+from ...trace_norn import memories_of, trace_memory
 from ..chat.terminal import reading_bar
 from ..prompts import encode_text
 
@@ -53,8 +54,11 @@ def read(model: Any, tokenizer: Any, text: str) -> Reading:
                 model(chunk, cache=cache, logits_to_keep=1)
             bar.advance(task, chunk.numel())
     surprise, strength = torch.cat(traces, 1).cpu().numpy() if traces else (None, None)
-    held = torch.cat([cache.kept_positions(layer)[0].cpu() for layer in range(config.num_hidden_layers)])
-    kept = held[held >= 0].bincount(minlength=len(ids)) / len(held)
+    kept = torch.zeros(len(ids))
+    if config.sliding_window:
+        heads = [head for layer in range(config.num_hidden_layers) for head in cache.kept_positions(layer)[0].cpu()]
+        held = torch.cat(heads)
+        kept = held[held >= 0].bincount(minlength=len(ids)) / len(heads)
     stream = DecodeStream(skip_special_tokens=False)
     texts = [stream.step(tokenizer.backend_tokenizer, token) or "" for token in ids]
     silent = bool(traces) and _memory_is_silent(model)
@@ -105,6 +109,6 @@ def _shade(share: float) -> int:
 
 def _memory_is_silent(model: Any) -> bool:
     """Conversion starts every output projection at zero, and only training moves it. NF4 hides the weights."""
-    projections = [layer.memory.out_proj for layer in model.get_decoder().layers if layer.memory is not None]
-    probe = torch.randn(1, projections[0].in_features, device=model.device, dtype=model.dtype)
-    return not any(projection(probe).any() for projection in projections)
+    projections = [memory.out_proj for memory in memories_of(model)]
+    probe = partial(torch.randn, 1, device=model.device, dtype=model.dtype)
+    return not any(projection(probe(projection.in_features)).any() for projection in projections)
