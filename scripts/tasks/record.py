@@ -1,0 +1,58 @@
+"""The bench's JSON file: written after every run, and resumed from when the command is run again."""
+
+import json
+import shlex
+import sys
+from itertools import product
+from pathlib import Path
+
+from ..eval.tables import Row, Tables
+from ..outputs import check_output
+from ..results import write_results
+from .summary import summarise
+from .training import Run
+
+
+class Record:
+    def __init__(self, path: Path) -> None:
+        if path.suffix == ".png":
+            raise ValueError(f"--json {path} is the name that the plot would take; end it in .json")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        check_output(path, overwrite=True)
+        self.path, self.checkpoints = path, path.with_name(f".{path.stem}_cache")
+        self.commands: list[str] = []
+        self.runs: list[Row] = []
+        self.untrained: Tables = {}
+        if path.exists():
+            try:
+                stored = json.loads(path.read_text(encoding="utf-8"))
+                self.commands, self.runs, self.untrained = stored["commands"], stored["runs"], stored["untrained"]
+            except (ValueError, KeyError, TypeError):
+                raise ValueError(
+                    f"{path} exists and was not written by norn bench tasks; choose another --json"
+                ) from None
+
+    def lacking(self, runs: list[Run]) -> list[Run]:
+        """Refuses runs that would stand in one table with others that were trained differently."""
+        labels = [run.label for run in runs]
+        for label, done in product(labels, self.runs):
+            if done["task"] == label["task"] and done["plan"] != label["plan"]:
+                raise ValueError(
+                    f"{self.path} holds {done['task']} with another --setting, --steps or --text; choose another --json"
+                )
+            if done["arm"] == label["arm"] and done["recipe"] != label["recipe"]:
+                raise ValueError(f"{self.path} holds another arm named {done['arm']}; choose another --json")
+        return [
+            run
+            for run, label in zip(runs, labels, strict=True)
+            if not any(label.items() <= done.items() for done in self.runs)
+        ]
+
+    def tables(self) -> Tables:
+        return summarise(self.runs) | self.untrained
+
+    def save(self) -> None:
+        if (command := shlex.join(["norn", *sys.argv[1:]])) not in self.commands:
+            self.commands.append(command)
+        head = {"commands": self.commands, "summary": summarise(self.runs), "untrained": self.untrained}
+        write_results(self.path, {**head, "runs": self.runs})
