@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization as init
 
+from .adapters_norn import AdapterBank
 from .configuration_norn import NornConfig
 from .linear_norn import linear
 from .precision_norn import without_autocast
@@ -62,6 +63,7 @@ class Memory(nn.Module):
         self.gates = gates
         self.out_norm = ReadNorm(self.reads_a_head * inner, eps=1e-6)
         self.out_proj = nn.Linear(self.reads_a_head * inner, hidden, bias=False)
+        self.adapters = AdapterBank(config) if config.adapter_bank else None
 
     @staticmethod
     def check(config: NornConfig) -> None:
@@ -108,7 +110,7 @@ class Memory(nn.Module):
         `silent` only writes, and returns a scalar 0 as the output.
         """
         x, keyed, conv_inputs, starts = self._inputs(x, state, mask, starts)
-        steps, _ = self._steps(x, keyed, mask)
+        steps, surprise = self._steps(x, keyed, mask)
         trace = self.blank_trace(x) if state is None else state.trace
         if in_place and state is not None:
             conv_inputs = state.conv_inputs.copy_(conv_inputs)
@@ -117,7 +119,8 @@ class Memory(nn.Module):
             if silent:
                 return x.new_zeros(()), MemoryState(trace, conv_inputs)
             y = self.out_norm(self.decode(read).flatten(2)).to(x.dtype)
-        return linear(self.out_proj, y * F.silu(linear(self.gate_proj, x))), MemoryState(trace, conv_inputs)
+        out = linear(self.out_proj, y * F.silu(linear(self.gate_proj, x)))
+        return out if self.adapters is None else out + self.adapters(x, surprise), MemoryState(trace, conv_inputs)
 
     def write_signals(
         self, x: Tensor, state: MemoryState | None = None, mask: Tensor | None = None, starts: Tensor | None = None

@@ -9,7 +9,6 @@ from transformers import initialization as init
 
 from .configuration_norn import NornConfig
 from .memory_layer import Memory, Steps, at_latest_mark
-from .memory_layer import MemoryState as MemoryState
 from .precision_norn import KeptInFp32, without_autocast
 from .scan_titans_hrr import from_spectrum, scan, to_spectrum
 

@@ -80,7 +80,7 @@ def test_an_untrained_memory_is_pointed_out():
 
 
 @pytest.mark.parametrize(
-    "config", [{"memory_layers": []}, {"num_slots": 0, "num_sinks": 0}, VERACE, {"layer_slots": [2, 10]}, {}]
+    "config", [{"memory_layers": []}, {"num_slots": 0, "num_sinks": 0}, VERACE, {"slot_shares": [1, 4]}, {}]
 )
 @pytest.mark.parametrize("text", ["a", TEXT], ids=["one token", "past the window"])
 def test_a_model_may_lack_a_part_and_a_text_may_be_short(config, text):

@@ -27,7 +27,9 @@ def tasks(
     rates: Annotated[
         str | None, typer.Option(help="Learning rates that every arm tries.", show_default="the setting's two")
     ] = None,
-    steps: Annotated[int | None, typer.Option(min=1, help="Of each run.", show_default="the setting's")] = None,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="Of each run; tokens, for invariants.", show_default="the setting's")
+    ] = None,
     text: Annotated[
         list[str] | None,
         typer.Option(help="A file, folder or data set for the character model.", show_default="Python's manual"),

@@ -43,8 +43,7 @@ def _train_all(stage: str, runs: list[Run], record: Record, device: torch.device
     record.checkpoints.mkdir(exist_ok=True)
     parallel = Parallel(min(workers, len(runs)), return_as="generator_unordered", batch_size=1)
     for count, result in enumerate(parallel(delayed(train)(run, device, record.checkpoints) for run in runs), 1):
-        record.runs.append(result)
-        record.save()
+        record.add(result)
         last = result["validation"][-1]
         note(
             f"{stage} {count}/{len(runs)}: {result['task']}, {result['arm']}, rate {result['rate']:g}, "

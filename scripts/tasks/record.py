@@ -23,14 +23,16 @@ class Record:
         self.commands: list[str] = []
         self.runs: list[Row] = []
         self.untrained: Tables = {}
-        if path.exists():
-            try:
-                stored = json.loads(path.read_text(encoding="utf-8"))
-                self.commands, self.runs, self.untrained = stored["commands"], stored["runs"], stored["untrained"]
-            except (ValueError, KeyError, TypeError):
-                raise ValueError(
-                    f"{path} exists and was not written by norn bench tasks; choose another --json"
-                ) from None
+        self._read()
+
+    def _read(self) -> None:
+        if not self.path.exists():
+            return
+        try:
+            stored = json.loads(self.path.read_text(encoding="utf-8"))
+            self.commands, self.runs, self.untrained = stored["commands"], stored["runs"], stored["untrained"]
+        except (ValueError, KeyError, TypeError):
+            raise ValueError(f"{self.path} was not written by norn bench tasks; choose another --json") from None
 
     def lacking(self, runs: list[Run]) -> list[Run]:
         """Refuses runs that would stand in one table with others that were trained differently."""
@@ -51,7 +53,10 @@ class Record:
     def tables(self) -> Tables:
         return summarise(self.runs) | self.untrained
 
-    def save(self) -> None:
+    def add(self, *runs: Row, **untrained: list[Row]) -> None:
+        self._read()  # another command may have added to the file meanwhile
+        self.runs += runs
+        self.untrained |= untrained
         if (command := shlex.join(["norn", *sys.argv[1:]])) not in self.commands:
             self.commands.append(command)
         head = {"commands": self.commands, "summary": summarise(self.runs), "untrained": self.untrained}

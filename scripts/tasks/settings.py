@@ -65,7 +65,7 @@ QUICK = {
     "characters": Plan(Characters(64), QUARTER._replace(memory_layers=(1,)), 200, 8, test_rows=256),
 }
 SMALL = {
-    "recall": Plan(Recall(128, 512), SYNTHETIC, 300, 8, arms=tuple(ARMS)),
+    "recall": Plan(Recall(128, 512), SYNTHETIC, 500, 8, rates=(3e-3, 6e-3), arms=tuple(ARMS)),
     "induction": Plan(INDUCTION, SYNTHETIC, 200, 8),
     "length": Plan(LENGTH, SYNTHETIC, 200, 8),
     "copy": Plan(SelectiveCopy(16), COPYING, 2000, 16),

@@ -11,8 +11,13 @@ COSTS = ("parameters", "flops_a_token", "activation_bytes_a_token", "state_bytes
 
 
 def best_rate(runs: list[Row]) -> float:
-    """Of one arm's runs on one task. Only the first seed tries every rate."""
-    return min((run["validation"][-1]["bits"], run["rate"]) for run in runs if run["seed"] == 0)[1]
+    """Of one arm's runs on one task, by the measure that is reported. Only the first seed tries every rate."""
+
+    def badness(run: Row) -> tuple[float, ...]:
+        last = run["validation"][-1]
+        return 0 if run["task"] == "characters" else -last["accuracy"], last["bits"], run["rate"]
+
+    return min((run for run in runs if run["seed"] == 0), key=badness)["rate"]
 
 
 def summarise(runs: list[Row]) -> Tables:
