@@ -43,6 +43,11 @@ def no_chart(tables, path):
     """Drawing takes longer than a tiny run does."""
 
 
+def with_a_new_default(to_dict):
+    """As after an upgrade, which must not cost the stored replies."""
+    return lambda config: {"added_later": 1, **to_dict(config)}
+
+
 def column(results, arm, field):
     return [row[field] for _, (row,) in sorted(results["readings"][str(arm)].items())]
 
@@ -94,7 +99,7 @@ def test_a_converted_model_gives_its_donors_replies(run, tiny_donor_folder, tmp_
     assert all(column(results, tiny_donor_folder, "reply"))
     paired = results["summary"]["against the first model"][-1]
     assert (paired["arm"], paired["n"], paired["identical_replies"]) == (str(tmp_path / "$norn_$"), 4, 4)
-    assert "best_constant" in results["printed"]
+    assert "guessing" in results["printed"]
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -104,6 +109,7 @@ def test_a_run_resumes_grows_and_notices_a_changed_model(run, tiny_folder, tiny_
     with pytest.raises(InterruptedError):
         run(model, "--batch-size", 3)
     sizes = spy(monkeypatch)
+    monkeypatch.setattr(tiny.NornConfig, "to_dict", with_a_new_default(tiny.NornConfig.to_dict))
     run(f"{model}/", limit=6)
     assert sizes == [3]
     assert list(run(tiny_donor_folder, limit=2)["arms"]) == [str(model), str(tiny_donor_folder)]

@@ -296,12 +296,13 @@ def test_echoes_hedges_and_substrings_never_score(suite):
             assert verdict(question, reply) != "right", (case, reply)
 
 
-def test_the_best_constant_is_marked_and_two_way_tasks_are_balanced(suite):
+def test_guessing_takes_the_best_blind_strategy_and_two_way_tasks_are_balanced(suite):
     for task in ("intervention", "syllogism", "square_root", "spending", "triangle", "gcd", "arc_easy"):
         cases = [case for case in suite if case.name.split()[0] == task]
         commonest = max(Counter(case.question.answer for case in cases).values())
-        assert sum(case.constant_right for case in cases) == commonest
+        assert sum(case.guessing for case in cases) == commonest
         assert task == "arc_easy" or commonest <= math.ceil(len(cases) / 2)
+    assert {case.guessing for case in suite if case.name.startswith("elimination")} == {1 / 3}
 
 
 @pytest.mark.parametrize(

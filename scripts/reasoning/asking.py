@@ -2,7 +2,7 @@
 
 from collections.abc import Generator
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..eval.tables import Row
 from ..prompts import Message
@@ -34,7 +34,7 @@ class Asking(NamedTuple):
         return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
 
     @property
-    def template_options(self) -> dict[str, bool]:
+    def template_options(self) -> dict[str, Any]:
         return {"enable_thinking": False} if self.direct else {}
 
 

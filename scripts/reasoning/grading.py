@@ -27,6 +27,7 @@ class Question(NamedTuple):
     answer: str
     form: Form = number
     verifier: Callable[[str], bool] | None = None  # where several answers are right; it sees only what `form` wrote
+    chance: float = 0  # of picking the right one at random, where it lists options
 
     def accepts(self, value: str) -> bool:
         return self.verifier(value) if self.verifier else value == self.form(self.answer)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedConfig
 
 from ...identity_norn import weights_digest
 from ..eval.answers import empty_cache, generate, read
@@ -37,7 +37,7 @@ class LocalModel:
         ends = model.generation_config.eos_token_id
         ends = sorted({*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None})
         model.generation_config = GenerationConfig(eos_token_id=ends, pad_token_id=0)  # no sampling and no penalties
-        config = {**model.config.to_diff_dict(), "transformers_version": None}
+        config, _ = PreTrainedConfig.get_config_dict(self.source)  # as stored, without a later release's new defaults
         yield {
             "weights": weights_digest(model.state_dict().items()),
             "config": digest([config, ends, self.tokenizer.chat_template]),

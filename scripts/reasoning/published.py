@@ -26,7 +26,7 @@ def arc_question(record: Record) -> Question:
         ):
             lines = [f"{letter}. {option}" for letter, option in zip(ascii_uppercase, options, strict=False)]
             text = "\n".join((record.text("question"), *lines, "Give the letter."))
-            return Question(text, ascii_uppercase[labels.index(key)], choice(options))
+            return Question(text, ascii_uppercase[labels.index(key)], choice(options), chance=1 / len(options))
     raise ValueError(f'{record.where} needs "choices", with lists "text" and "label", and one label as "answerKey"')
 
 

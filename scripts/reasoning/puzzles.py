@@ -54,7 +54,7 @@ def banned_letters(rng: Random) -> Question | None:
     listed, (first, second) = rng.sample(WORDS["nouns"], 5), rng.sample("aeiorlnt", 2)
     left = [noun for noun in listed if first not in noun and second not in noun]
     text = f'Which of these words has no "{first}" and no "{second}": {", ".join(listed)}?'
-    return Question(text, left[0], one_of(*listed)) if len(left) == 1 else None
+    return Question(text, left[0], one_of(*listed), chance=1 / len(listed)) if len(left) == 1 else None
 
 
 def banned_numbers(rng: Random) -> Question | None:
@@ -76,7 +76,9 @@ def elimination(rng: Random) -> Question | None:
         return None
     text = "{}, {} and {} each own a different pet: a {}, a {} or a {}. ".format(*people, *pets)
     text += "".join(f"{person} has no {pet}. " for person, pet in denied)
-    return Question(f"{text}Who has the {asked}?", owners.pop(), one_of(*map(str.lower, people)))
+    return Question(
+        f"{text}Who has the {asked}?", owners.pop(), one_of(*map(str.lower, people)), chance=1 / len(people)
+    )
 
 
 def intervention(rng: Random) -> Question | None:
@@ -108,19 +110,19 @@ def counterfactual(rng: Random) -> Question:
 def syllogism(rng: Random) -> Question | None:
     """Checked in every possible world. reasoning-gym's own check lets an undistributed middle term pass."""
     terms = rng.sample(WORDS["nonsense"], 3)
-    statements = [(rng.choice(QUANTIFIERS), *rng.sample(pair, 2)) for pair in ((0, 1), (1, 2), (0, 2))]
+    statements = [(rng.choice(QUANTIFIERS), rng.sample(pair, 2)) for pair in ((0, 1), (1, 2), (0, 2))]
 
     def refutes(world: list[tuple[bool, ...]]) -> bool:
         truths = [
             any(kind[subject] and kind[predicate] == has for kind in world) == exists
-            for (_, exists, has), subject, predicate in statements
+            for (_, exists, has), (subject, predicate) in statements
         ]
         return truths == [True, True, False]
 
     refuting = list(filter(refutes, WORLDS))
     if refuting and not any(all(any(kind[term] for kind in world) for term in range(3)) for world in refuting):
         return None  # it turns on whether a term may be empty, on which logicians differ
-    first, second, claim = (text.format(terms[a], terms[b]) for (text, _, _), a, b in statements)
+    first, second, claim = (text.format(terms[a], terms[b]) for (text, _, _), (a, b) in statements)
     return _yes_or_no(f"{first}. {second}. Does it follow that {claim.lower()}?", not refuting)
 
 

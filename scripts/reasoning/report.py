@@ -3,6 +3,7 @@
 from collections import Counter
 from operator import sub
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -28,7 +29,7 @@ def _score(rows: list[Row]) -> Row:
     verdicts = Counter(row["verdict"] for row in rows)
     return {
         **accuracy(rows),
-        "best_constant": round(sum(row["constant_right"] for row in rows) / len(rows), 3),
+        "guessing": round(sum(row["guessing"] for row in rows) / len(rows), 3),
         "unreadable": verdicts["unreadable"],
         "cut_off": verdicts["cut off"],
     }
@@ -49,14 +50,14 @@ def _compare(own: list[Row], first: list[Row]) -> Row | None:
 
 
 def plot_reasoning(tables: Tables, path: Path) -> None:
-    """Each model's accuracy and interval, over a bar for what a constant answer would get."""
+    """Each model's accuracy and interval, over a bar for what guessing would get."""
     arms = by_arm(tables["by group"])
     fullest = {row["group"]: row for row in sorted(tables["by group"], key=lambda row: row["n"])}
     groups = [group for group in (*GROUPS, ALL) if group in fullest]
     figure = Figure(figsize=(7.5, 1.4 + len(groups) * (0.16 + 0.09 * len(arms))), layout="constrained")
     panel = figure.add_subplot()
-    constants = [100 * fullest[group]["best_constant"] for group in groups]
-    marks = [panel.barh(groups, constants, 0.8, color="0.87")]
+    guessed = [100 * fullest[group]["guessing"] for group in groups]
+    marks: list[Any] = [panel.barh(groups, guessed, 0.8, color="0.87")]
     for index, rows in enumerate(arms.values()):
         places = [groups.index(row["group"]) + 0.7 * ((index + 0.5) / len(arms) - 0.5) for row in rows]
         value, low, high = ([100 * row["accuracy"][end] for row in rows] for end in ("value", "low", "high"))
@@ -65,7 +66,7 @@ def plot_reasoning(tables: Tables, path: Path) -> None:
     panel.set(xlabel="accuracy, %, with 95% intervals", xlim=(0, 100), ylim=(len(groups) - 0.5, -0.5))
     panel.axhline(len(groups) - 1.5, color="0.6", linewidth=0.6)
     panel.spines[["top", "right"]].set_visible(False)
-    legend = figure.legend(marks, ["best constant answer", *arms], loc="outside upper left", frameon=False)
+    legend = figure.legend(marks, ["guessing", *arms], loc="outside upper left", frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)
     figure.savefig(path, dpi=110)

@@ -39,7 +39,7 @@ def graded(case: Case, reply: Reply) -> Row:
         "given": given,
         "verdict": verdict,
         "correct": verdict == "right",
-        "constant_right": case.constant_right,
+        "guessing": round(case.guessing, 4),
     }
 
 

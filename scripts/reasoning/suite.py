@@ -42,7 +42,7 @@ class Case(NamedTuple):
     name: str
     group: str
     question: Question
-    constant_right: bool  # whether its task's best constant answer is right here
+    guessing: float  # what its task's best blind strategy scores here
 
 
 def build_suite(seed: int, groups: Sequence[str], gsm8k: str, arc_easy: str) -> list[Case]:
@@ -83,6 +83,8 @@ def _generate(task: Task, seed: int, count: int) -> list[Question]:
 
 
 def _cases(group: str, task: str, questions: list[Question]) -> list[Case]:
+    """The blind strategies are one answer to every question, and a random one of the listed options."""
     values = dict.fromkeys(value for question in questions if (value := question.form(question.answer)))
-    best = max(([question.accepts(value) for question in questions] for value in values), key=sum)
+    constants = ([float(question.accepts(value)) for question in questions] for value in values)
+    best = max(*constants, [question.chance for question in questions], key=sum)
     return [Case(f"{task} {index}", group, question, best[index]) for index, question in enumerate(questions)]
