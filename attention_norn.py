@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .configuration_norn import NornConfig
 from .linear_norn import linear
-from .positions_norn import BLOCK, EMPTY, POSITION_RANGE, Bank, Layout, Step, as_bias
+from .positions_norn import BLOCK, EMPTY, POSITION_RANGE, Bank, Layout, Step, as_bias, host_can_read
 from .scorer_norn import SlotScorer
 
 
@@ -26,8 +26,8 @@ class Entries(NamedTuple):
     def span(self, start: int, stop: int | None = None) -> "Entries":
         return Entries(*(tensor[:, :, start:stop] for tensor in self))
 
-    def join(self, other: "Entries") -> "Entries":
-        return Entries(*(torch.cat(pair, 2) for pair in zip(self, other, strict=True)))
+    def join(self, *others: "Entries") -> "Entries":
+        return Entries(*(torch.cat(parts, 2) for parts in zip(self, *others, strict=True)))
 
     def take(self, index: Tensor) -> "Entries":
         """`index` is [B, H or 1, M]."""
@@ -206,7 +206,7 @@ class NornAttention(nn.Module):
             far = None
             if block.bank is not None:
                 leavers = self._for_bank(recent.take(block.bank.followers[:, None, :, 0]), remarks, block.bank)
-                far, bank = _admit(block_q, leavers, bank, block.bank)
+                far, bank = _admit(block_q, leavers, bank, block.bank, self.bank_size)
             outs.append(
                 attend(
                     Part(rotated_q, recent.keys, recent.values, block.window_bias[:, None]),
@@ -218,7 +218,10 @@ class NornAttention(nn.Module):
             remarks = remarks.gather(1, block.ring_sources)
             if block.ring_filled is not None:
                 ring, remarks = ring.where(block.ring_filled[:, None]), remarks * block.ring_filled
-        return torch.cat(outs, 2), ring.join(bank), remarks
+        # Early in a document, only the places in use were carried from block to block.
+        unused_ring, unused_bank = layout.window - ring.keys.shape[2], self.bank_size - bank.keys.shape[2]
+        state = ring.join(ring.blank(unused_ring), bank, bank.blank(unused_bank))
+        return outs[0] if len(outs) == 1 else torch.cat(outs, 2), state, F.pad(remarks, (0, unused_ring))
 
     def _read_step(
         self, q: Tensor, new: Entries, new_remarks: Tensor, layout: Layout, step: Step, state: Entries, remarks: Tensor
@@ -252,19 +255,20 @@ def _part(q: Tensor, state: Entries, start: int, bias: Tensor) -> Part:
     return Part(q, state.keys.narrow(2, start, count), state.values.narrow(2, start, count), bias)
 
 
-def _admit(q: Tensor, leavers: Entries, held: Entries, bank: Bank) -> tuple[Part, Entries]:
-    """What each query of a block sees beyond its window, and what the bank holds after the block."""
-    size, arrivals = held.priority.shape[2], leavers.priority.shape[2]
+def _admit(q: Tensor, leavers: Entries, held: Entries, bank: Bank, size: int) -> tuple[Part, Entries]:
+    """What each query of a block sees beyond its window, and what the bank of `size` holds after the block."""
+    _, heads, arrivals = leavers.priority.shape
     in_use = min(size, bank.visible.shape[2] - arrivals)
     candidates = held.span(0, in_use).join(leavers)
-    order = candidates.priority.argsort(dim=2, descending=True)
-    candidates = candidates.take(order)
-    present = torch.cat([bank.visible[..., :in_use], bank.visible[..., -arrivals:]], 2)
-    present = present[:, None].expand(-1, order.shape[1], -1, -1)
-    present = present.gather(3, order[:, :, None].expand_as(present))  # [B, H, C, S + C], best first
-    visible = present & (present.cumsum(3, dtype=torch.int32) <= size)
-    kept = visible[:, :, -1]
-    best = (~kept).byte().argsort(dim=2, stable=True)[..., :size]
-    far = Part(bank.query_rotation(q), candidates.keys, candidates.values, as_bias(visible, q.dtype))
-    held = candidates.take(best).where(kept.gather(2, best))
-    return far, held if best.shape[2] == size else held.join(held.blank(size - best.shape[2]))
+    present = torch.cat([bank.visible[..., :in_use], bank.visible[..., -arrivals:]], 2)[:, None]  # [B, 1, C, S + C]
+    bias = as_bias(present, q.dtype).expand(-1, heads, -1, -1)
+    if (excess := in_use + arrivals - size) > 0:
+        # The best `size` candidates are seen whenever they are present, so only the others need ranking.
+        weakest = candidates.priority.topk(excess, largest=False).indices[:, :, None].expand(-1, -1, arrivals, -1)
+        contested = present.expand_as(bias).gather(3, weakest)
+        survives = contested.cumsum(3) > present.sum(3, keepdim=True) - size
+        bias = bias.scatter(3, weakest, as_bias(contested & survives, q.dtype))
+    kept, places = (bias[:, :, -1] == 0).sort(dim=2, descending=True, stable=True)
+    kept, held = kept[..., :size], candidates.take(places[..., :size])
+    far = Part(bank.query_rotation(q), candidates.keys, candidates.values, bias)
+    return far, held if host_can_read(kept) and kept.all() else held.where(kept)

@@ -14,8 +14,8 @@ from torch import Tensor
 from transformers import Cache
 
 from .attention_norn import Entries
+from .memory_layer import MemoryState
 from .positions_norn import EMPTY, POSITION_RANGE
-from .titans_hrr_layer import MemoryState
 
 STATE_FORMAT_VERSION = 2
 IN_FP32 = (".trace", ".remarks")  # whatever the model's dtype

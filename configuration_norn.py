@@ -55,6 +55,13 @@ _SMALLEST = {
     "memory_head_dim": 2,
     "memory_copies": 1,
     "projector_size": 1,
+    "mixture_components": 1,
+    "mixture_rank": 1,
+    "mixture_top_k": 1,
+    "depth_buffer_every": 1,
+    "critic_candidates": 1,
+    "adapter_count": 1,
+    "adapter_rank": 1,
 }
 
 
@@ -124,8 +131,21 @@ class NornConfig(transformers.PreTrainedConfig):
     projector_size: int = 2048
     merge_patches: bool = False
 
+    # Block options
     mlp_type: str = "swiglu"
+    mixture_components: int = 64
+    mixture_rank: int = 32
+    mixture_top_k: int = 8
     early_exit: bool = False
+    depth_buffer: bool = False
+    depth_buffer_every: int = 12
+    energy_critic: bool = False
+    critic_candidates: int = 4
+    critic_weight: float = 1.0
+    adapter_bank: bool = False
+    adapter_count: int = 4
+    adapter_rank: int = 8
+    adapter_threshold: float = 0.5
 
     donor: str | None = None
     weights_id: str | None = None
@@ -172,8 +192,7 @@ class NornConfig(transformers.PreTrainedConfig):
                 f"this model has format version {self.format_version}, and this Norn reads up to {FORMAT_VERSION}"
             )
         self._check_sizes(*_SMALLEST)
-        self._check_choice("mlp_type", self.mlp_type, ("swiglu",))
-        self._check_choice("early_exit", self.early_exit, (False,))
+        self._check_options()
         self._check_choice("rope_type", self.rope_parameters["rope_type"], ROPE_TYPES)
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError(
@@ -190,7 +209,9 @@ class NornConfig(transformers.PreTrainedConfig):
                 f"max_position_embeddings ({self.max_position_embeddings})"
             )
         if (shares := self.slot_shares) is not None and (len(shares) != self.num_hidden_layers or min(shares) <= 0):
-            raise ValueError(f"slot_shares must be {self.num_hidden_layers} positive numbers, one a layer, not {shares}")
+            raise ValueError(
+                f"slot_shares must be {self.num_hidden_layers} positive numbers, one a layer, not {shares}"
+            )
         layers = self.memory_layers
         if len(set(layers)) != len(layers) or not set(layers) <= set(range(self.num_hidden_layers)):
             raise ValueError(f"memory_layers must be distinct layers below {self.num_hidden_layers}, not {layers}")
@@ -204,6 +225,25 @@ class NornConfig(transformers.PreTrainedConfig):
         check_memory(self, self.memory_type)
         if self.second_memory_type is not None:
             check_memory(self, self.second_memory_type)
+
+    def _check_options(self) -> None:
+        self._check_choice("mlp_type", self.mlp_type, ("swiglu", "mixture"))
+        for name in ("early_exit", "depth_buffer", "energy_critic", "adapter_bank"):
+            self._check_choice(name, getattr(self, name), (False, True))
+        if self.mixture_top_k > self.mixture_components:
+            raise ValueError(
+                f"mixture_top_k ({self.mixture_top_k}) must not exceed mixture_components ({self.mixture_components})"
+            )
+        if self.mlp_type == "mixture" and self.hidden_act != "silu":
+            raise ValueError(
+                f"mlp_type='mixture' has a bounded SiLU of its own, and not hidden_act={self.hidden_act!r}"
+            )
+        if (self.early_exit or self.depth_buffer) and self.num_hidden_layers < 2:
+            raise ValueError("early_exit and depth_buffer need num_hidden_layers of at least 2")
+        if self.adapter_bank and not self.memory_layers:
+            raise ValueError("adapter_bank is gated by a memory's surprise, so memory_layers must not be empty")
+        if not 0 <= self.adapter_threshold < 1:
+            raise ValueError(f"adapter_threshold must be at least 0 and below 1, not {self.adapter_threshold}")
 
     def _check_sizes(self, *names: str) -> None:
         for name in names:

@@ -17,6 +17,7 @@ STATE_SETTINGS = (
     "slot_span",
     "slot_horizon",
     "rope_parameters",
+    "early_exit",
     "memory_layers",
     "memory_type",
     "second_memory_type",

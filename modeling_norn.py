@@ -1,10 +1,11 @@
 """Norn: a Llama-style decoder whose state does not grow.
 
 Every layer attends to a window and to a bank of older tokens (attention_norn.py). Some layers also read a
-holographic memory (titans_hrr_layer.py). Modules hold weights only; all state is in a NornCache.
+memory, by default the holographic one (titans_hrr_layer.py). Modules hold weights only; all state is in a NornCache.
+Each option (docs/options.md) is None unless the config asks for it.
 """
 
-from itertools import pairwise
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,21 +18,34 @@ from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
+from .adapters_norn import AdapterBank
 from .attention_norn import NornAttention, NornRMSNorm
 from .cache_norn import LayerState, NornCache
 from .configuration_norn import NornConfig
+from .critic_norn import Chooser, CriticSamplingMixin, EnergyCritic
+from .depth_buffer_norn import DepthRead, store
+from .early_exit_norn import Descent, Halting
 from .generation_norn import NornGenerationMixin, as_norn_cache
 from .hub_norn import NornHubMixin
 from .identity_norn import origin_of
+from .inputs_norn import find_system_turn, marker_ids, place_tokens, split_inputs
 from .linear_norn import linear
 from .memories_norn import MEMORIES
-from .positions_norn import Layout, NornRotary, find_system_turn, keep_longer, locate_tokens, plan_layout
+from .memory_layer import Memory
+from .mixture_norn import MixtureMLP
+from .positions_norn import Layout, NornRotary, Tokens, plan_layout
+from .precision_norn import KEPT_IN_FP32
 from .scorer_norn import SlotScorer
 from .trace_norn import trace_memory
 
 PREFILL_CHUNK = 1024  # tokens a row that a long prompt is read in
 
 accepts_past_key_values = deprecate_kwarg("past_key_values", "6.0.0", new_name="cache")
+
+
+@dataclass
+class NornOutput(BaseModelOutputWithPast):
+    auxiliary_loss: Tensor | None = None  # [B, T]: what the block options add to each token's loss, while training
 
 
 class NornMLP(nn.Module):
@@ -49,15 +63,21 @@ class NornMLP(nn.Module):
 class NornBlock(GradientCheckpointingLayer):
     def __init__(self, config: NornConfig, index: int) -> None:
         super().__init__()
+        self.depth_read = DepthRead(config, index) if config.depth_buffer and index else None
         self.input_layernorm = NornRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = NornAttention(config, index) if config.sliding_window else None
         kinds = (config.memory_type, config.second_memory_type) if index in config.memory_layers else (None, None)
         self.memory, self.second_memory = (MEMORIES[kind](config) if kind else None for kind in kinds)
         self.post_attention_layernorm = NornRMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = NornMLP(config)
+        self.mlp = MixtureMLP(config) if config.mlp_type == "mixture" else NornMLP(config)
 
-    def forward(self, hidden: Tensor, layout: Layout, state: LayerState | None) -> tuple[Tensor, LayerState]:
+    def forward(
+        self, hidden: Tensor, layout: Layout, state: LayerState | None, stored: Tensor | None
+    ) -> tuple[Tensor, LayerState, Tensor | None]:
+        """Returns the new hidden states, the new state, and any auxiliary loss."""
         entries, remarks, memory, second_memory = state or LayerState()
+        if self.depth_read is not None:
+            hidden = hidden + self.depth_read(hidden, stored)
         x = self.input_layernorm(hidden)
         if self.self_attn is not None:
             attended, entries, remarks = self.self_attn(x, layout, entries, remarks)
@@ -66,8 +86,9 @@ class NornBlock(GradientCheckpointingLayer):
             hidden, memory = _add_recall(hidden, self.memory, x, layout, memory)
         if self.second_memory is not None:
             hidden, second_memory = _add_recall(hidden, self.second_memory, hidden, layout, second_memory)
-        hidden = hidden + self.mlp(self.post_attention_layernorm(hidden))
-        return hidden, LayerState(entries, remarks, memory, second_memory)
+        x = self.post_attention_layernorm(hidden)
+        loss = self.mlp.imbalance(x, layout.mask) if self.training and isinstance(self.mlp, MixtureMLP) else None
+        return hidden + self.mlp(x), LayerState(entries, remarks, memory, second_memory), loss
 
 
 def _add_recall(hidden: Tensor, memory: nn.Module, x: Tensor, layout: Layout, state: Any) -> tuple[Tensor, Any]:
@@ -80,8 +101,8 @@ class NornPreTrainedModel(NornHubMixin):
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
     _no_split_modules = ["NornBlock"]
-    _keep_in_fp32_modules = ["gates", "scorer"]
-    _keep_in_fp32_modules_strict = ["gates", "scorer"]
+    _keep_in_fp32_modules = list(KEPT_IN_FP32)
+    _keep_in_fp32_modules_strict = list(KEPT_IN_FP32)
     _keys_to_ignore_on_load_unexpected = [r"\.scorer\.", r"\.memory\."]  # either can be turned off when loading
     _supports_sdpa = True
     _can_compile_fullgraph = True
@@ -92,7 +113,7 @@ class NornPreTrainedModel(NornHubMixin):
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, (SlotScorer, *MEMORIES.values())):
+        if isinstance(module, SlotScorer | Memory | MixtureMLP | DepthRead | Halting | AdapterBank):
             module.reset_parameters()
         elif isinstance(module, NornRotary):
             init.copy_(module.steps, module.frequencies()[0])
@@ -108,6 +129,8 @@ class NornModel(NornPreTrainedModel):
         self.layers = nn.ModuleList(NornBlock(config, index) for index in range(config.num_hidden_layers))
         self.norm = NornRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.rotary_emb = NornRotary(config)
+        self.halting = Halting(config) if config.early_exit else None
+        self.critic = EnergyCritic(config) if config.energy_critic else None
         self.vision = None
         if config.vision_config is not None:
             from .vision_encoder import NornVision
@@ -125,7 +148,7 @@ class NornModel(NornPreTrainedModel):
         embeds = self.embed_tokens(input_ids)
         if self.vision is not None:
             embeds = self.vision.place(embeds, input_ids, pixel_values)
-        return embeds, None if pixel_values is None else input_ids == self.config.image_token_id
+        return embeds, None if pixel_values is None else torch.as_tensor(input_ids == self.config.image_token_id)
 
     @accepts_past_key_values
     @can_return_tuple
@@ -142,7 +165,7 @@ class NornModel(NornPreTrainedModel):
         pixel_values: Tensor | None = None,
         pictured: Tensor | None = None,
         **kwargs: Any,
-    ) -> BaseModelOutputWithPast:
+    ) -> NornOutput:
         """A 0 in `attention_mask` skips a token, and a 0 in `position_ids` starts a new document.
 
         `pictured` [B, T] marks the `inputs_embeds` that come from pictures, which are kept longer than text.
@@ -159,23 +182,52 @@ class NornModel(NornPreTrainedModel):
         if hidden is None or pixel_values is not None:
             hidden, pictured = self.embed(input_ids, pixel_values)
         cache = self._ready_cache(cache, hidden)
-        layout = self._advance(cache, input_ids, hidden, attention_mask, position_ids)
-        if pictured is not None:
-            layout = keep_longer(layout, pictured, self.config.num_slots)
-        states: list[Any] = cache.layers or [None for _ in self.layers]
-        hidden_states = []
-        for index, layer in enumerate(self.layers):
-            if output_hidden_states:
-                hidden_states.append(hidden)
-            hidden, state = layer(hidden, layout, states[index])
-            states[index] = state if returns_cache else None
-        cache.layers = states
+        tokens = place_tokens(cache, hidden, attention_mask, position_ids)._replace(pictured=pictured)
+        if self.config.system_start_ids and self.config.num_slots:
+            ids = marker_ids(self.config, self.embed_tokens, hidden) if input_ids is None else input_ids
+            system = find_system_turn(self.config, ids.to(hidden.device), tokens, cache.system_closed)
+            tokens = tokens._replace(system=system)
+        cache.columns.add_(hidden.shape[1])
+
+        hidden, layer_inputs, losses = self._run_layers(hidden, tokens, cache, returns_cache, output_hidden_states)
         hidden = self.norm(hidden)
-        return BaseModelOutputWithPast(
+        if self.critic is not None and self.training:
+            losses.append(self.critic.loss(hidden))
+        return NornOutput(
             last_hidden_state=hidden,
             cache=cache if returns_cache else None,
-            hidden_states=(*hidden_states, hidden) if output_hidden_states else None,
+            hidden_states=(*layer_inputs, hidden) if output_hidden_states else None,
+            auxiliary_loss=torch.stack([loss.to(hidden.device) for loss in losses]).sum(0) if losses else None,
         )
+
+    def _run_layers(
+        self, hidden: Tensor, tokens: Tokens, cache: NornCache, keeps_states: bool, keeps_inputs: bool
+    ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        """The last hidden states, each layer's input if asked for, and the options' losses while training."""
+        in_place = hidden.shape[1] == 1 and tokens.starts is None and not torch.is_grad_enabled()
+        if self.halting is None:
+            layout = plan_layout(self.rotary_emb, tokens, hidden.dtype, in_place)
+            cache.positions.copy_(tokens.before[:, -1:])
+        else:
+            descent = Descent(self.halting, self.rotary_emb, tokens, cache.positions, in_place)
+        states: list[Any] = cache.layers or [None] * len(self.layers)  # type: ignore[list-item]
+        layer_inputs, losses, stored = [], [], None
+        for index, layer in enumerate(self.layers):
+            if keeps_inputs:
+                layer_inputs.append(hidden)
+            if self.halting is None:
+                output, state, loss = layer(hidden, layout, states[index], stored)
+            else:
+                output, state, loss = descent.through(index, layer, hidden, states[index], stored)
+            if self.config.depth_buffer and index % self.config.depth_buffer_every == 0:
+                stored = store(stored, hidden)
+            hidden, states[index] = output, state if keeps_states else None
+            losses += [] if loss is None else [loss]
+        cache.layers = states
+        if self.halting is not None:
+            hidden = descent.output.to(hidden.dtype)
+            losses += [descent.ponder_loss] if self.training else []
+        return hidden, layer_inputs, losses
 
     def _ready_cache(self, given: NornCache | None, hidden: Tensor) -> NornCache:
         cache = as_norn_cache(given)
@@ -189,45 +241,8 @@ class NornModel(NornPreTrainedModel):
             cache.leave_inference_mode()
         return cache
 
-    def _advance(
-        self, cache: NornCache, ids: Tensor | None, hidden: Tensor, mask: Tensor | None, position_ids: Tensor | None
-    ) -> Layout:
-        """Places the new tokens after those the cache has read, and moves its counters past them."""
-        rows, length, _ = hidden.shape
-        if length == 0:
-            raise ValueError("the input has no tokens")
-        if mask is not None:
-            if mask.ndim != 2 or mask.shape[1] < length:
-                raise ValueError(f"attention_mask must be [rows, at least {length} tokens], not {list(mask.shape)}")
-            mask = mask[:, -length:].to(hidden.device, torch.bool)
-        starts = None
-        if position_ids is not None:
-            starts = (position_ids.to(hidden.device) == 0).expand(rows, length)
-            starts = starts if mask is None else starts & mask
-            if length == 1 and not torch.compiler.is_compiling() and not starts.any():
-                starts = None
-        tokens = locate_tokens(cache.positions[:, 0], length, mask, starts, fresh=not cache.layers)
-        system = None
-        if self.config.system_start_ids and self.config.num_slots:
-            ids = self._marker_ids(hidden) if ids is None else ids.to(hidden.device)
-            system, closed = find_system_turn(self.config, ids, tokens, cache.system_closed)
-            cache.system_closed.copy_(closed)
-        cache.positions.copy_(tokens.before[:, -1:])
-        cache.columns.add_(length)
-        step = length == 1 and starts is None and not torch.is_grad_enabled()
-        return plan_layout(self.rotary_emb, tokens, system, hidden.dtype, step)
 
-    @torch.no_grad()
-    def _marker_ids(self, embeds: Tensor) -> Tensor:
-        """The ids of the tokens that mark a system turn, recognised by their embeddings; -1 elsewhere."""
-        ids = torch.full(embeds.shape[:2], -1, device=embeds.device)
-        for marker in {*(self.config.system_start_ids or ()), self.config.system_end_id} - {None}:
-            token = ids.new_tensor([marker])
-            ids = token.where((embeds == self.embed_tokens(token).to(embeds)).all(-1), ids)
-        return ids
-
-
-class NornForCausalLM(NornPreTrainedModel, NornGenerationMixin):
+class NornForCausalLM(NornPreTrainedModel, CriticSamplingMixin, NornGenerationMixin):
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
     trace_memory = trace_memory
 
@@ -252,6 +267,7 @@ class NornForCausalLM(NornPreTrainedModel, NornGenerationMixin):
         prefill_chunk_size: int | None = None,
         pixel_values: Tensor | None = None,
         pictured: Tensor | None = None,
+        chooser: Chooser | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
         """When only the last logits are wanted, as in `generate`, a long input is read in chunks and in flat memory."""
@@ -268,11 +284,13 @@ class NornForCausalLM(NornPreTrainedModel, NornGenerationMixin):
         returns_cache = _returns_cache(self.config, cache, use_cache)
         reads_whole = self.config.full_prefill and not (cache and cache.layers)
         if isinstance(logits_to_keep, int) and logits_to_keep and not (wants_everything or reads_whole):
-            *early, inputs = _split(inputs, prefill_chunk_size or PREFILL_CHUNK, logits_to_keep)
+            *early, inputs = split_inputs(inputs, prefill_chunk_size or PREFILL_CHUNK, logits_to_keep)
             for chunk in early:
                 cache = self.model(**chunk, cache=cache, use_cache=True, return_dict=True).cache
         outputs = self.model(**inputs, cache=cache, use_cache=use_cache, return_dict=True, **kwargs)
 
+        if chooser is not None:
+            chooser.hidden = outputs.last_hidden_state[:, -1:]
         hidden = slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep)
         logits = linear(self.lm_head, hidden)
         loss = None
@@ -280,6 +298,8 @@ class NornForCausalLM(NornPreTrainedModel, NornGenerationMixin):
             if position_ids is not None:  # one packed document does not predict the next
                 labels = labels.masked_fill(position_ids.to(labels.device) == 0, -100)
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)
+            if outputs.auxiliary_loss is not None:
+                loss = loss + _over_labelled(outputs.auxiliary_loss, labels, **kwargs).to(loss.device)
         return CausalLMOutputWithPast(
             loss=loss,
             logits=logits,
@@ -288,22 +308,17 @@ class NornForCausalLM(NornPreTrainedModel, NornGenerationMixin):
         )
 
 
+def _over_labelled(
+    losses: Tensor, labels: Tensor, shift_labels: Tensor | None = None, num_items_in_batch: Any = None, **_: Any
+) -> Tensor:
+    """Averages [B, T] as the cross-entropy is averaged, so that padding and gradient accumulation change nothing."""
+    targets = nn.functional.pad(labels[:, 1:], (0, 1), value=-100) if shift_labels is None else shift_labels
+    counted = targets.to(losses.device) != -100
+    return losses[counted].sum() / (counted.sum() if num_items_in_batch is None else num_items_in_batch)
+
+
 def _returns_cache(config: NornConfig, given: NornCache | None, use_cache: bool | None) -> bool:
     return given is not None or (config.use_cache if use_cache is None else use_cache)
-
-
-def _split(inputs: dict[str, Tensor | None], size: int, last_at_least: int) -> list[dict[str, Tensor | None]]:
-    if size < 1:
-        raise ValueError(f"prefill_chunk_size must be at least 1, not {size}")
-    tokens = inputs["inputs_embeds"] if inputs["input_ids"] is None else inputs["input_ids"]
-    if tokens is None or tokens.shape[1] <= max(size, last_at_least):
-        return [inputs]
-    # Counted from the end, since a mask may also cover the tokens that the cache has read.
-    edges = [*range(-tokens.shape[1], -last_at_least + 1, size), None]
-    return [
-        {name: None if tensor is None else tensor[:, start:stop] for name, tensor in inputs.items()}
-        for start, stop in pairwise(edges)
-    ]
 
 
 class NornForSequenceClassification(GenericForSequenceClassification, NornPreTrainedModel):

@@ -1,7 +1,7 @@
 """Where each token stands: its position in its own document, its rotations, and what it may attend to.
 
 All of it follows from positions, never from content, so a call works it out once for every layer.
-Shapes: B rows, T tokens of a call, C tokens of a block, W window, S sinks plus slots (in the layer with most), D head width.
+Shapes: B rows, T tokens of a call, C tokens of a block, W window, S sinks plus slots, D head width.
 """
 
 import math
@@ -70,6 +70,8 @@ class Tokens(NamedTuple):
     starts: Tensor | None  # [B, T], true where a new document begins
     before: Tensor  # [B, T + 1] real tokens of the document before each token, and after the last
     longest: int | None  # the longest document in the cache, if the host knows it without waiting for a GPU
+    system: Tensor | None = None  # [B, T], true in a system turn that opens its document
+    pictured: Tensor | None = None  # [B, T], true where a token is part of a picture
 
     @property
     def positions(self) -> Tensor:
@@ -97,17 +99,6 @@ def locate_tokens(carried: Tensor, length: int, mask: Tensor | None, starts: Ten
     return Tokens(mask, starts, count_since(real, starts, carried), longest)
 
 
-def find_system_turn(config: NornConfig, ids: Tensor, tokens: Tokens, closed: Tensor) -> tuple[Tensor, Tensor]:
-    """Which tokens [B, T] are in a system turn that opens their document, and for each row [B] whether it is over."""
-    opening, positions = config.system_start_ids or [], tokens.positions
-    strays = torch.zeros_like(ids, dtype=torch.bool)
-    for position, token in enumerate(opening):
-        strays |= (positions == position) & (ids != token)
-    closes = strays | ((ids == config.system_end_id) & (positions >= len(opening)))
-    closings = count_since(closes if tokens.mask is None else closes & tokens.mask, tokens.starts, closed.long())
-    return (closings[:, :-1] == 0) & ~strays, closings[:, -1] > 0
-
-
 class Bank(NamedTuple):
     """How one block, or one step, meets the sinks and slots."""
 
@@ -122,8 +113,8 @@ class Block(NamedTuple):
     """How up to BLOCK tokens meet the window, which is a ring: position p is kept in place p % W."""
 
     window_bias: Tensor  # [B, C, ring places in use + C]
-    ring_sources: Tensor  # [B, W] what each place holds afterwards, indexed as `Bank.followers`
-    ring_filled: Tensor | None  # [B, W]; None if the host knows that every place is
+    ring_sources: Tensor  # [B, <= W] what each place holds afterwards, indexed as `Bank.followers`
+    ring_filled: Tensor | None  # as that; None if the host knows that every place is
     bank: Bank | None  # None while nothing can have left the window
 
 
@@ -152,14 +143,16 @@ class Layout(NamedTuple):
 
 def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
     # Finite, so that a query with nothing to see gives no NaN.
-    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min / 2)
+    return visible.to(dtype).sub_(1).mul_(torch.finfo(dtype).max / 2)
 
 
-def plan_layout(rotary: NornRotary, tokens: Tokens, system: Tensor | None, dtype: torch.dtype, step: bool) -> Layout:
+def plan_layout(rotary: NornRotary, tokens: Tokens, dtype: torch.dtype, step: bool) -> Layout:
     config, positions = rotary.config, tokens.positions
     rank = positions * POSITION_RANGE
-    if system is not None:
-        rank = rank.masked_fill(system & (positions < config.num_sinks + config.num_slots // 2), PINNED)
+    if tokens.pictured is not None:  # the scorers were not fitted on pictures
+        rank = rank + tokens.pictured.to(rank) * (PICTURE_TURNOVERS * config.num_slots * POSITION_RANGE)
+    if tokens.system is not None:
+        rank = rank.masked_fill(tokens.system & (positions < config.num_sinks + config.num_slots // 2), PINNED)
     inside = tokens.longest is not None and tokens.longest + positions.shape[1] <= config.sliding_window
     fade_in = None
     if config.memory_fade_in:
@@ -177,12 +170,6 @@ def plan_layout(rotary: NornRotary, tokens: Tokens, system: Tensor | None, dtype
         blocks=[_plan_block(rotary, tokens, first, dtype) for first in blocks],
         step=_plan_step(rotary, tokens, dtype) if step and config.sliding_window else None,
     )
-
-
-def keep_longer(layout: Layout, pictured: Tensor, slots: int) -> Layout:
-    """Adds to the lifetimes of pictures' tokens [B, T], which the scorers were not fitted on."""
-    extra = pictured[:, None].to(layout.base_priority) * (PICTURE_TURNOVERS * slots)
-    return layout._replace(base_priority=layout.base_priority + extra * POSITION_RANGE)
 
 
 def _bank_rotations(rotary: NornRotary, positions: Tensor, dtype: torch.dtype) -> tuple[Rotation, Rotation]:
@@ -223,7 +210,7 @@ def _plan_block(rotary: NornRotary, tokens: Tokens, first: int, dtype: torch.dty
     length_before, length_after = positions[:, :1], positions[:, -1:] + real[:, -1:]
     longest = None if tokens.longest is None else tokens.longest + first
     in_use = window if longest is None else min(window, longest)
-    places = torch.arange(window, device=positions.device)
+    places = torch.arange(window if longest is None else min(window, longest + size), device=positions.device)
 
     def ring_positions(length: Tensor) -> Tensor:  # negative where a place is empty
         return length - 1 - (length - 1 - places) % window

@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor, nn
 
+KEPT_IN_FP32 = ("gates", "scorer", "halting")  # the names of the KeptInFp32 modules
+
 
 class KeptInFp32(nn.Module):
     """`model.to(bfloat16)` moves this module without rounding it, which would shift half-lives and lifetimes."""

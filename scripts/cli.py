@@ -42,7 +42,9 @@ app.command()(duet.duet)
 app.add_typer(train.app, name="train")
 app.add_typer(eval.app, name="eval")
 app.add_typer(bench.app, name="bench")
-app.add_typer(export := typer.Typer(help="Write a model's parts for other programs.", no_args_is_help=True), name="export")
+app.add_typer(
+    export := typer.Typer(help="Write a model's parts for other programs.", no_args_is_help=True), name="export"
+)
 train.app.command("projector")(vision.train_projector)
 eval.app.command("vision")(vision.eval_vision)
 export.command("mmproj")(vision.export_mmproj)

@@ -48,7 +48,7 @@ def test_blocks_follow_the_plain_rule_with_and_without_gradients(span, shares):
     backbone = tiny.model(slot_span=span, slot_shares=shares).model
     attention, x = backbone.layers[0].self_attn, torch.randn(1, 150, 64)
     tokens = locate_tokens(torch.zeros(1, dtype=torch.long), 150, None, None, fresh=True)
-    layout = plan_layout(backbone.rotary_emb, tokens, None, x.dtype, step=False)
+    layout = plan_layout(backbone.rotary_emb, tokens, x.dtype, step=False)
     with torch.no_grad():
         expected = plain_attention(attention, backbone.rotary_emb, x)
         assert tiny.relative_error(attention(x, layout, None, None)[0], expected) < 1e-5

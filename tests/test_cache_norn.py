@@ -74,8 +74,8 @@ def test_other_files_and_later_formats_are_refused_by_name(tiny_folder, state):
     with pytest.raises(FileNotFoundError, match=str(tiny_folder)):
         NornCache.load(tiny_folder)
     with safe_open(state, "pt") as file:
-        save_file(file.get_tensors(), state.with_name("later"), file.metadata() | {"format_version": "2"})
-    with pytest.raises(ValueError, match="later has state format 2"):
+        save_file(file.get_tensors(), state.with_name("later"), file.metadata() | {"format_version": "3"})
+    with pytest.raises(ValueError, match="later has state format 3"):
         NornCache.load(state.with_name("later"))
 
 

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 from norn.scripts.cli import app
 from norn.scripts.data import Record
+from norn.scripts.fit.calibration import build_calibration
 from norn.scripts.loading import load_model
 from norn.scripts.prompts import encode_chat
 from norn.scripts.train import run as training_run
@@ -59,8 +60,9 @@ def loss_of(folder, ids):
     return load_model(str(folder), "cpu", "float32")(ids, labels=ids).loss.item()
 
 
-def test_pretraining_learns_its_text(files, tmp_path):
-    norn(*command("pretrain", files, tmp_path, "--steps", "25", "--lr", "1e-2"))
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_pretraining_learns_its_text(optimizer, files, tmp_path):
+    norn(*command("pretrain", files, tmp_path, "--steps", "25", "--lr", "1e-2", "--optimizer", optimizer))
     assert loss_of(tmp_path, tiny.tokenizer()(LINE.format(512), return_tensors="pt").input_ids) < 1.5
 
 
@@ -83,7 +85,8 @@ def test_distilling_moves_only_the_memory_and_lowers_the_divergence(more, files,
     assert changed == {name for name in before if ".memory." in name}
     assert all(torch.equal(value, after[name]) for name, value in load_file(added).items())
 
-    ids = tiny.tokenizer()(LINE.format(512) * 2, return_tensors="pt").input_ids
+    unseen = "".join(map(LINE.format, range(500, 550)))
+    ids = build_calibration([unseen], tiny.tokenizer(), sequences=8, length=100, seed=1).input_ids
     with torch.no_grad():
         donor, old, new = (
             load_model(str(folder), "cpu", "float32", four_bit=bool(more))(ids).logits.log_softmax(-1)
@@ -92,9 +95,26 @@ def test_distilling_moves_only_the_memory_and_lowers_the_divergence(more, files,
     assert (donor.exp() * (donor - new)).sum() < (donor.exp() * (donor - old)).sum()
 
 
-@pytest.mark.parametrize("kind", ["pretrain", "distill", "finetune"])
-def test_an_interrupted_run_resumes_to_the_same_weights(kind, files, tmp_path, monkeypatch):
-    norn(*command(kind, files, tmp_path / "whole"))
+def test_adapters_are_distilled_from_a_larger_teacher_of_the_same_vocabulary(files, tmp_path):
+    teacher = tiny.donor(seed=1, hidden_size=96, num_hidden_layers=3, vocab_size=300)
+    folder = tiny.save(teacher, tmp_path / "teacher")
+    norn(*command("distill", files, tmp_path / "out", "--teacher", folder, "--adapters", "--lr", "1e-2"))
+    ids = tiny.tokenizer()(LINE.format(512) * 2, return_tensors="pt").input_ids
+    old, new = (load_model(str(path), "cpu", "float32") for path in (files / "converted", tmp_path / "out"))
+    assert new.model.layers[1].memory.adapters.out_proj.weight.any()
+    target, before, after = (model(ids).logits[..., :259].log_softmax(-1) for model in (teacher, old, new))
+    assert (target.exp() * (before - after)).sum() < 0
+
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["another"])
+    tokenizer.save_pretrained(folder)
+    with pytest.raises(ValueError, match="does not have the vocabulary"):
+        norn(*command("distill", files, tmp_path / "refused", "--teacher", folder))
+
+
+@pytest.mark.parametrize(("kind", "optimizer"), [("pretrain", "muon"), ("distill", "adamw"), ("finetune", "adamw")])
+def test_an_interrupted_run_resumes_to_the_same_weights(kind, optimizer, files, tmp_path, monkeypatch):
+    norn(*command(kind, files, tmp_path / "whole", "--optimizer", optimizer))
 
     def interrupt(self, args, state, control, **_):
         if state.global_step == 4:  # the checkpoint is written, and not yet marked as complete
@@ -104,8 +124,10 @@ def test_an_interrupted_run_resumes_to_the_same_weights(kind, files, tmp_path, m
     mark = training_run._Checkpoints.on_save
     with monkeypatch.context() as patch:
         patch.setattr(training_run._Checkpoints, "on_save", interrupt)
-        assert norn(*command(kind, files, tmp_path / "cut")).exit_code
-    assert "Resuming from checkpoint-2" in norn(*command(kind, files, tmp_path / "cut")).output
+        assert norn(*command(kind, files, tmp_path / "cut", "--optimizer", optimizer)).exit_code
+    assert (
+        "Resuming from checkpoint-2" in norn(*command(kind, files, tmp_path / "cut", "--optimizer", optimizer)).output
+    )
     torch.testing.assert_close(weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=0)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["cut", "whole"]
 

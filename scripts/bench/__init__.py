@@ -128,4 +128,24 @@ def time_server(
         write_results(json, results)
 
 
+@app.command("options")
+def compare_options(
+    text: Annotated[
+        list[str] | None, typer.Option(help="A file, folder or data set to train on.", show_default="Python's manual")
+    ] = None,
+    steps: Annotated[int, typer.Option(min=1, help="Of each run.")] = 300,
+    seeds: Annotated[int, typer.Option(min=1, help="Runs of each option at its best learning rate.")] = 3,
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="Runs at a time.", show_default="one a core; on a GPU, 1")
+    ] = None,
+    device: Device = "auto",
+    json: Json = None,
+) -> None:
+    """Each block option beside the plain model: loss, time and memory. Run it again with the same --json to resume."""
+    from ..tasks.run import run_plans
+    from .options import ARMS, time_early_exit, training_plan
+
+    run_plans({"characters": training_plan(text or [], steps)}, ARMS, seeds, time_early_exit, workers, device, json)
+
+
 app.command()(tasks)

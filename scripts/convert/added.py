@@ -10,6 +10,7 @@ from torch import Tensor
 from ...cache_norn import write_tensors
 from ...configuration_norn import NornConfig
 from ...modeling_norn import NornForCausalLM
+from ...precision_norn import KEPT_IN_FP32
 from ..files import read_noted_tensors
 from ..fit.layers import is_added
 from .donor import Donor
@@ -26,7 +27,7 @@ class AddedWeights(NamedTuple):
     def of(cls, tensors: dict[str, Tensor], donor: Donor, config: NornConfig, training: str) -> "AddedWeights":
         """In the donor's dtype, but for the parts that always run in fp32."""
         stored = {
-            name: tensor.detach().to("cpu", torch.float32 if ".gates." in name or ".scorer." in name else donor.dtype)
+            name: tensor.detach().to("cpu", torch.float32 if set(name.split(".")) & set(KEPT_IN_FP32) else donor.dtype)
             for name, tensor in tensors.items()
         }
         settings = {name: value for name, value in config.to_dict().items() if _is_setting(name)}
@@ -57,4 +58,4 @@ class AddedWeights(NamedTuple):
 
 
 def _is_setting(name: str) -> bool:
-    return name in SETTINGS or name.startswith("memory_")
+    return name in SETTINGS or name.startswith(("memory_", "second_memory_", "adapter_"))

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ...configuration_norn import NornConfig
+from ...memories_norn import MEMORIES
+from ...memory_layer import Memory
 from ...modeling_norn import NornForCausalLM
 from .donor import Donor
 
@@ -33,7 +35,7 @@ def make_config(donor: Donor, sizes: Sizes, fitted_for: dict[str, Any], markers:
         "num_sinks": SINKS,
         "slot_span": SLOT_SPAN,
         "memory_fade_in": True,
-        **_memory_size(donor),
+        **_memory_size(donor, memory_type),
         **fitted_for,
     }
 
@@ -73,11 +75,12 @@ def cache_bytes(config: NornConfig) -> int:
         return model(torch.zeros(1, 1, dtype=torch.long), use_cache=True).cache.nbytes
 
 
-def _memory_size(donor: Donor) -> dict[str, int]:
-    """The widest memory within MEMORY_SHARE. Its five projections are nearly all of it."""
+def _memory_size(donor: Donor, kind: str) -> dict[str, int]:
+    """The widest memory within MEMORY_SHARE. Its projections are nearly all of it."""
+    projections = 3 + 2 * MEMORIES.get(kind, Memory).reads_a_head  # the config refuses an unknown kind
     hidden, layers = donor.config.hidden_size, max(1, donor.config.num_hidden_layers // 2)
     rows = int(MEMORY_SHARE * donor.num_parameters / (layers * hidden)) - 6  # the convolution and a norm take 5
     for width in (128, 64, 32, 16, 8, 4, 2):
-        if (heads := rows // (5 * width + 3)) >= 2:
+        if (heads := rows // (projections * width + 3)) >= 2:
             break
     return {"memory_heads": max(heads, 1), "memory_head_dim": width, "memory_copies": min(MEMORY_COPIES, width // 2)}

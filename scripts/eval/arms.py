@@ -9,6 +9,7 @@ import torch
 
 from ...cache_norn import NornCache
 from ...identity_norn import weights_digest
+from ..fit.layers import is_added
 from ..loading import load_model, load_norn, load_tokenizer
 from .answers import read
 from .choices import PRESSES, SWAPS
@@ -43,6 +44,10 @@ class Arms:
         self.device, self.dtype = norn.device, str(norn.dtype).removeprefix("torch.")
         self.donor = loading.donor or self.config.donor
 
+        if not self.config.sliding_window:
+            raise ValueError(
+                f"{loading.model} has sliding_window=0, so it has no window of equal bytes to be set beside"
+            )
         absent = set()  # controls for a part that this model does not have
         absent |= set() if self.config.num_slots else {"other-slots", "no-slots"}
         absent |= set() if self.config.memory_layers else {"other-memory"}
@@ -61,8 +66,9 @@ class Arms:
     def _identities(self, norn: Any) -> dict[str, dict[str, Any]]:
         """What each arm's results depend on. Stored results are kept for as long as this stays the same."""
         weights = norn.state_dict().items()
-        backbone = [(name, tensor) for name, tensor in weights if ".scorer." not in name and ".memory." not in name]
-        config = {key: value for key, value in self.config.to_dict().items() if not key.startswith(("_", "transform"))}
+        backbone = [(name, tensor) for name, tensor in weights if not is_added(name)]
+        stored = self.config.get_config_dict(self.loading.model)[0]  # not the defaults that a later Norn may add
+        config = {key: value for key, value in stored.items() if not key.startswith(("_", "transform"))}
         whole = {"weights": weights_digest(weights), "config": digest(config)}
         return {
             "donor": {"model": self.donor},
@@ -88,7 +94,7 @@ class Arms:
             window = {"sliding_window": self.window, "num_sinks": WINDOW_SINKS, "slot_span": 0, "full_prefill": False}
             overrides: dict[str, dict[str, Any]] = {
                 "no-slots": {"num_slots": 0},
-                "window": {**window, "num_slots": 0, "memory_layers": []},
+                "window": {**window, "num_slots": 0, "memory_layers": [], "adapter_bank": False},
             }
             source = self.donor if name == "donor" else self.loading.model
             self._held[key] = load_model(source, self.loading.device, self.dtype, key[1], **overrides.get(name, {}))
@@ -116,8 +122,9 @@ class Arms:
 def with_memory_of(own: NornCache, other: NornCache) -> NornCache:
     swapped = own.clone()
     for ours, theirs in zip(swapped.layers, other.layers, strict=True):
-        if ours.memory is not None and theirs.memory is not None:
-            ours.memory.trace.copy_(theirs.memory.trace)
+        for target, source in ((ours.memory, theirs.memory), (ours.second_memory, theirs.second_memory)):
+            if target is not None and source is not None:
+                target.trace.copy_(source.trace)
     return swapped
 
 

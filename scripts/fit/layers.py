@@ -53,7 +53,7 @@ def fit_layers(
     """Yields after each layer. The streams of `progress` are updated in place."""
     _, donor_stream, norn_stream, added, explained = progress
     tokens = locate_tokens(torch.zeros(1, dtype=torch.long, device=device), planted.shape[1], None, None, fresh=True)
-    layout = plan_layout(NornRotary(config), tokens, None, torch.float32, step=False)
+    layout = plan_layout(NornRotary(config), tokens, torch.float32, step=False)
     for index in range(progress.layers_done, config.num_hidden_layers):
         torch.manual_seed(seed + index)  # so that a resumed run gives the same weights
         block = donor_block(config, index, donor_layer, device)

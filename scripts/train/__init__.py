@@ -17,6 +17,7 @@ Segment = Annotated[int, typer.Option(min=1, help="Tokens of one backward pass. 
 Batch = Annotated[int, typer.Option(min=1, help="Sequences a step, over all processes.")]
 Accumulate = Annotated[int, typer.Option(min=1, help="Split each process's share of a batch into this many passes.")]
 Rate = Annotated[float, typer.Option("--lr", min=0, help="Peak learning rate.")]
+Optimizer = Annotated[Literal["adamw", "muon"], typer.Option(help="muon is Unitary Muon, with AdamW for the rest.")]
 SaveEvery = Annotated[int, typer.Option(min=1, help="Steps between checkpoints.")]
 
 
@@ -26,12 +27,17 @@ def distill(
     out: Out,
     data: Data,
     donor: Annotated[str | None, typer.Option(help="Where the donor is.", show_default="as the config says")] = None,
+    teacher: Annotated[
+        str | None, typer.Option(help="Learn from this model, of the same vocabulary, in place of the donor.")
+    ] = None,
+    adapters: Annotated[bool, typer.Option("--adapters", help="Add an adapter bank, and train it too.")] = False,
     steps: Annotated[int, typer.Option(min=1, help="Optimiser steps.")] = 200,
     length: Length = 4096,
     segment: Segment = 1024,
     batch: Batch = 1,
     accumulate: Accumulate = 1,
     rate: Rate = 2e-4,
+    optimizer: Optimizer = "adamw",
     save_every: SaveEvery = 20,
     save_weights: Annotated[Path | None, typer.Option(help="Also write the added weights alone to this file.")] = None,
     device: Device = "auto",
@@ -40,12 +46,12 @@ def distill(
     seed: Seed = 0,
     overwrite: Overwrite = False,
 ) -> None:
-    """Train the memory end to end on the KL divergence from the frozen donor."""
+    """Train the memory end to end on the KL divergence from the frozen donor, or from another teacher."""
     from .distillation import distill
     from .run import Run
 
-    run = Run(out, steps, segment, batch, accumulate, rate, save_every, device, dtype, seed, overwrite)
-    distill(run, model, donor, data, length, four_bit, save_weights)
+    run = Run(out, steps, segment, batch, accumulate, rate, optimizer, save_every, device, dtype, seed, overwrite)
+    distill(run, model, donor, teacher, adapters, data, length, four_bit, save_weights)
 
 
 @app.command()
@@ -67,6 +73,7 @@ def finetune(
     rate: Annotated[
         float | None, typer.Option("--lr", min=0, help="Peak learning rate.", show_default="2e-4, or 2e-5 for full")
     ] = None,
+    optimizer: Optimizer = "adamw",
     save_every: SaveEvery = 20,
     device: Device = "auto",
     dtype: Dtype = "auto",
@@ -82,7 +89,7 @@ def finetune(
 
     if rate is None:
         rate = 2e-5 if method == "full" else 2e-4
-    run = Run(out, steps, segment, batch, accumulate, rate, save_every, device, dtype, seed, overwrite)
+    run = Run(out, steps, segment, batch, accumulate, rate, optimizer, save_every, device, dtype, seed, overwrite)
     finetune(run, model, data, rehearse or [], rehearsal_share, length, "qlora" if four_bit else method, rank)
 
 
@@ -98,6 +105,7 @@ def pretrain(
     batch: Batch = 4,
     accumulate: Accumulate = 1,
     rate: Rate = 1e-3,
+    optimizer: Optimizer = "adamw",
     save_every: SaveEvery = 100,
     device: Device = "auto",
     dtype: Dtype = "auto",
@@ -108,5 +116,5 @@ def pretrain(
     from .pretraining import pretrain
     from .run import Run
 
-    run = Run(out, steps, segment, batch, accumulate, rate, save_every, device, dtype, seed, overwrite)
+    run = Run(out, steps, segment, batch, accumulate, rate, optimizer, save_every, device, dtype, seed, overwrite)
     pretrain(run, config, tokenizer, data, length)

@@ -1,6 +1,7 @@
-"""Trains the memory on the KL divergence from the donor. The donor reads each sequence once, before training."""
+"""Trains the memory on the KL divergence from a teacher, which reads each sequence once, before training."""
 
 import hashlib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from .sequences import IGNORED
 
 
 class Taught(torch.utils.data.Dataset):
-    """Sequences with the donor's last hidden states, which are far smaller than its logits."""
+    """Sequences with the teacher's last hidden states, which are far smaller than its logits."""
 
     def __init__(self, input_ids: Tensor, folder: Path, window: int) -> None:
         self.input_ids, self.folder, self.window = input_ids, folder, window
@@ -41,70 +42,89 @@ class Taught(torch.utils.data.Dataset):
 
 
 class DistillationTrainer(SegmentTrainer):
-    def __init__(self, model: Any, *args: Any, **kwargs: Any) -> None:
-        self.head = model.lm_head.weight.detach()  # the donor's too; kept whole, where FSDP would shard it
-        super().__init__(model, *args, **kwargs)
+    def __init__(self, *args: Any, head: Tensor, **kwargs: Any) -> None:
+        self.head = head  # the teacher's. Models pad a vocabulary by different amounts, so the shorter one counts
+        super().__init__(*args, **kwargs)
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Tensor, **_: Any) -> Tensor:
         scored = (inputs["labels"][0] != IGNORED).nonzero()[:, 0]
-        logits = model(inputs["input_ids"], cache=inputs["cache"], logits_to_keep=scored).logits
+        logits = model(inputs["input_ids"], cache=inputs["cache"], logits_to_keep=scored).logits[..., : len(self.head)]
         with torch.no_grad():
-            target = F.linear(inputs["donor_hidden"][:, scored].to(self.head), self.head).float().log_softmax(-1)
+            target = F.linear(inputs["teacher_hidden"][:, scored].to(self.head), self.head).float().log_softmax(-1)
         divergence = F.kl_div(logits.float().log_softmax(-1), target, log_target=True, reduction="sum")
         return divergence * self.accelerator.num_processes / num_items_in_batch
 
 
 def distill(
-    run: Run, name: str, donor_name: str | None, data: list[str], length: int, four_bit: bool, save_weights: Path | None
+    run: Run,
+    name: str,
+    donor_name: str | None,
+    teacher_name: str | None,
+    adapters: bool,
+    data: list[str],
+    length: int,
+    four_bit: bool,
+    save_weights: Path | None,
 ) -> None:
     if save_weights:
         check_output(save_weights, run.overwrite)
     tokenizer, texts = load_tokenizer(name), read_texts(data, length)
-    stored = load_stored(name)
+    added = {"adapter_bank": True} if adapters else {}
+    stored = load_stored(name, **added)
     config = stored.config
-    if not (donor_name := donor_name or config.donor):
-        raise ValueError(f"{name} names no donor; pass --donor")
     if not config.memory_layers:
         raise ValueError(f"{name} has no memory to train")
-    donor = Donor(donor_name)
-    if not torch.equal(donor.tensor("model.embed_tokens.weight"), stored.model.embed_tokens.weight):
-        raise ValueError(f"{name} does not have the weights of {donor.name}: distill before fine-tuning")
-    if not config.sliding_window < length <= donor.reach:
-        raise ValueError(f"--length must be over the window, {config.sliding_window}, and at most {donor.reach}")
+    donor = _donor_of(stored, name, donor_name) if save_weights or not teacher_name else None
+    teacher = Donor(teacher_name) if teacher_name else donor
+    assert teacher is not None and run.steps
+    if teacher_name and load_tokenizer(teacher_name).get_vocab() != tokenizer.get_vocab():
+        raise ValueError(f"{teacher_name} does not have the vocabulary of {name}")
+    if not config.sliding_window < length <= teacher.reach:
+        raise ValueError(f"--length must be over the window, {config.sliding_window}, and at most {teacher.reach}")
 
-    assert run.steps
     input_ids = build_calibration(texts, tokenizer, run.steps * run.batch, length, run.seed).input_ids
-    job = [donor.digest, hashlib.sha256(input_ids.numpy().tobytes()).hexdigest(), four_bit]
+    job = ["teacher", teacher.digest, hashlib.sha256(input_ids.numpy().tobytes()).hexdigest(), four_bit]
     dataset = Taught(input_ids, run.folder_for(job), config.sliding_window)
-    _read_with_donor(run, donor, dataset, four_bit)
+    _read_with_teacher(run, teacher, dataset, four_bit)
 
-    model = load_norn(name, run.device, run.dtype, four_bit, unquantised=["lm_head", ".*memory"])
+    model = load_norn(name, run.device, run.dtype, four_bit, unquantised=["lm_head", ".*memory"], **added)
     model.requires_grad_(False)
-    for index in config.memory_layers:
-        model.model.layers[index].memory.float().requires_grad_()
+    for module_name, module in model.named_modules():
+        if module_name.endswith("memory"):
+            module.float().requires_grad_()
     model.is_quantized = False  # Trainer would ask for adapters, not knowing that the memory is left unquantised
-    model._keys_to_ignore_on_save = {key for key in model.state_dict() if ".memory." not in key}  # small checkpoints
-    trainer = run.train(model, dataset, [job, config.weights_id], DistillationTrainer)
-    note = f"The memory was then trained end to end against the donor, on {input_ids.numel():,} tokens."
+    model._keys_to_ignore_on_save = {key for key in model.state_dict() if "memory." not in key}  # small checkpoints
+    head = teacher.tensor("model.embed_tokens.weight" if teacher.config.tie_word_embeddings else "lm_head.weight")
+    make_trainer = partial(DistillationTrainer, head=head[: config.vocab_size].to(run.device, run.precision))
+    trainer = run.train(model, dataset, [job, config.weights_id, adapters], make_trainer)
+    note = f"The memory was then trained end to end against {teacher.name}, on {input_ids.numel():,} tokens."
 
     def build(weights: dict[str, Tensor]) -> Any:
-        memory = {key: value for key, value in weights.items() if ".memory." in key}
-        stored.load_state_dict(memory, strict=False)
-        if save_weights:
-            added = {key: value for key, value in stored.state_dict().items() if is_added(key)}
-            AddedWeights.of(added, donor, config, note).save(save_weights)
+        stored.load_state_dict({key: value for key, value in weights.items() if "memory." in key}, strict=False)
+        if save_weights and donor:
+            fitted = {key: value for key, value in stored.state_dict().items() if is_added(key)}
+            AddedWeights.of(fitted, donor, config, note).save(save_weights)
         return stored
 
     run.finish(trainer, tokenizer, build, note)
 
 
+def _donor_of(model: Any, name: str, donor_name: str | None) -> Donor:
+    if not (donor_name := donor_name or model.config.donor):
+        raise ValueError(f"{name} names no donor; pass --donor")
+    donor = Donor(donor_name)
+    if not torch.equal(donor.tensor("model.embed_tokens.weight"), model.model.embed_tokens.weight):
+        raise ValueError(f"{name} does not have the weights of {donor.name}: distill before fine-tuning")
+    return donor
+
+
 @torch.no_grad()
-def _read_with_donor(run: Run, donor: Donor, dataset: Taught, four_bit: bool) -> None:
+def _read_with_teacher(run: Run, teacher: Donor, dataset: Taught, four_bit: bool) -> None:
     dataset.folder.mkdir(parents=True, exist_ok=True)
     own = range(run.processes.process_index, len(dataset), run.processes.num_processes)
     if missing := [row for row in own if not dataset.path(row).exists()]:
-        teacher = speed_up(load_model(str(donor.folder), run.device, run.dtype, four_bit).model)
-        for row in track(missing, "The donor reads", disable=not run.processes.is_main_process):
-            hidden = teacher(dataset.input_ids[row, None].to(teacher.device), use_cache=False).last_hidden_state[0]
-            write_tensors(dataset.path(row), {"donor_hidden": hidden.half()}, {})
+        reader = speed_up(load_model(str(teacher.folder), run.device, run.dtype, four_bit).model)
+        for row in track(missing, "The teacher reads", disable=not run.processes.is_main_process):
+            hidden = reader(dataset.input_ids[row, None].to(reader.device), use_cache=False).last_hidden_state[0]
+            write_tensors(dataset.path(row), {"teacher_hidden": hidden.half()}, {})
     run.processes.wait_for_everyone()

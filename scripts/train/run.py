@@ -18,6 +18,7 @@ from ...cache_norn import NornCache
 from ...hub_norn import CARD
 from ..files import check_model_output, staged_model_folder
 from ..loading import pick_device, pick_dtype
+from .muon import UnitaryMuon
 
 COMPLETE = "complete"  # a file that marks a checkpoint as wholly written
 
@@ -26,6 +27,14 @@ class SegmentTrainer(Trainer):
     """Reads each batch a segment at a time. The cache is carried on; gradients stop at a segment's start."""
 
     segment: int
+    muon: bool
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        if self.muon and self.optimizer is None:  # type: ignore[has-type]
+            if self.is_fsdp_enabled:
+                raise ValueError("--optimizer muon needs whole matrices, and FSDP splits them")
+            self.optimizer = UnitaryMuon(self.model, self.args.learning_rate)
+        return super().create_optimizer(*args, **kwargs)
 
     def training_step(self, model: Any, inputs: dict[str, Tensor], num_items_in_batch: Tensor | None = None) -> Tensor:
         cache, losses = NornCache(), []
@@ -55,6 +64,7 @@ class Run:
     batch: int
     accumulate: int
     rate: float
+    optimizer: str
     save_every: int
     device: str
     dtype: str
@@ -84,10 +94,11 @@ class Run:
         """A scratch folder that only the same job finds again."""
         return self.scratch / hashlib.sha256(json.dumps(job).encode()).hexdigest()[:12]
 
-    def train(self, model: Any, dataset: Any, job: object, trainer_class: type[SegmentTrainer] = SegmentTrainer) -> Any:
+    def train(self, model: Any, dataset: Any, job: object, make_trainer: Callable[..., Any] = SegmentTrainer) -> Any:
         if not len(dataset):
             raise ValueError("the data has no token to learn from")
-        folder = self.folder_for(job, self.steps, self.segment, self.batch, self.accumulate, self.rate, self.seed)
+        recipe = self.steps, self.segment, self.batch, self.accumulate, self.rate, self.optimizer, self.seed
+        folder = self.folder_for(job, *recipe)
         arguments = TrainingArguments(
             output_dir=str(folder),
             max_steps=self.steps or -1,
@@ -114,10 +125,10 @@ class Run:
         )
         if self.processes.num_processes == 1:
             arguments._n_gpu = min(arguments.n_gpu, 1)  # DataParallel would share one cache between its replicas
-        trainer = trainer_class(
+        trainer = make_trainer(
             model, arguments, data_collator=default_data_collator, train_dataset=dataset, callbacks=[_Checkpoints()]
         )
-        trainer.segment = self.segment
+        trainer.segment, trainer.muon = self.segment, self.optimizer == "muon"
         checkpoints = [marker.parent for marker in folder.glob(f"checkpoint-*/{COMPLETE}")]
         latest = max(checkpoints, key=lambda path: int(path.name.rpartition("-")[2]), default=None)
         if latest:
