@@ -138,6 +138,9 @@ class NornGenerationMixin(GenerationMixin):
                 f"the cache has read {seen} tokens and generate was given {given}: pass the whole sequence, "
                 "with at least one token that the cache has not read"
             )
+        if (pictures := model_kwargs.get("pixel_values")) is not None and embeds is None:
+            copies = max(generation_config.num_beams, generation_config.num_return_sequences)
+            model_kwargs["pixel_values"] = self._unseen_pictures(pictures, input_ids[::copies], unseen, copies)
         inputs = self.prepare_inputs_for_generation(
             input_ids, next_sequence_length=unseen, is_first_iteration=True, **model_kwargs
         )
@@ -148,6 +151,26 @@ class NornGenerationMixin(GenerationMixin):
             for tensor in (*cache.tensors().values(), cache.columns):
                 torch._dynamo.mark_static_address(tensor, guard=False)  # lets a CUDA graph update it in place
         return outputs
+
+    def _expand_inputs_for_generation(self, *args: Any, pixel_values: Tensor | None = None, **kwargs: Any) -> Any:
+        """A row may have any number of pictures, so `_unseen_pictures` copies them for its beams."""
+        input_ids, model_kwargs = super()._expand_inputs_for_generation(*args, **kwargs)
+        return input_ids, model_kwargs if pixel_values is None else {**model_kwargs, "pixel_values": pixel_values}
+
+    def _unseen_pictures(self, pictures: Tensor, input_ids: Tensor, unseen: int, copies: int) -> Tensor | None:
+        """Those of each row's last `unseen` tokens, once a copy. The caller may give only these, or all of them."""
+        if (vision := self.get_decoder().vision) is None:
+            return pictures  # for `forward` to refuse
+        placeholders, size = input_ids == vision.image_token_id, vision.tokens_per_picture
+        given = new = placeholders[:, -unseen:].sum(1)
+        if new.sum() != len(pictures) * size:
+            given = placeholders.sum(1)
+        vision.check_count(int(given.sum()), len(pictures))
+        if (new % size).any():
+            raise ValueError("a row or its cache ends inside a picture; a picture's placeholders are read in one call")
+        rows = zip(pictures.split((given // size).tolist()), (new // size).tolist(), strict=True)
+        chosen = torch.cat([row[len(row) - count :] for row, count in rows for _ in range(copies)])
+        return chosen if len(chosen) else None
 
 
 def _move_padding_left(inputs: dict[str, Any], mask: Tensor) -> None:

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import ModelCard
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import cached_file
 
 from .identity_norn import weights_digest
@@ -16,14 +17,22 @@ AUTO_MAP = {
     "AutoModelForCausalLM": "modeling_norn.NornForCausalLM",
     "AutoModelForSequenceClassification": "modeling_norn.NornForSequenceClassification",
 }
+VISION_AUTO_MAP = {
+    "AutoModelForImageTextToText": "modeling_norn.NornForCausalLM",
+    "AutoProcessor": "processing_norn.NornProcessor",
+}
 CARD = "README.md"
-PAPERS = (CARD, "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt")
+PAPERS = (CARD, "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "processor_config.json")
 BLANK_CARD_SAYS = "This model card has been automatically generated."
 WHERE_TO_LOOK = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
+def auto_map(config: PreTrainedConfig) -> dict[str, str]:
+    return AUTO_MAP | (VISION_AUTO_MAP if config.vision_config is not None else {})
+
+
 class NornHubMixin(PreTrainedModel):
-    papers: Mapping[str, bytes] = {}  # the card and licence files of the repository that this model came from
+    papers: Mapping[str, bytes] = {}  # the card, licence and processor files of the repository that it came from
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -37,7 +46,7 @@ class NornHubMixin(PreTrainedModel):
         return loaded
 
     def save_pretrained(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:
-        self.config.auto_map = dict(AUTO_MAP)
+        self.config.auto_map = auto_map(self.config)
         prefix = "" if self.base_model is self else f"{self.base_model_prefix}."
         weights = kwargs.get("state_dict") or self.state_dict()
         backbone = {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name.startswith(prefix)}
@@ -45,6 +54,10 @@ class NornHubMixin(PreTrainedModel):
         if all(tensor.is_floating_point() and not tensor.is_meta for tensor in backbone.values()):
             self.config.weights_id = weights_digest(backbone.items())
         super().save_pretrained(save_directory, *args, **kwargs)
+        if self.config.vision_config is not None:
+            from .processing_norn import NornProcessor
+
+            custom_object_save(NornProcessor, save_directory)
         for name, content in self.papers.items():
             if not (path := Path(save_directory, name)).exists():
                 path.write_bytes(content)

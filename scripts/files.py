@@ -1,10 +1,14 @@
-"""Reads users' text, and writes folders that appear whole or not at all."""
+"""Reads users' text and weights, and writes folders that appear whole or not at all."""
 
+import json
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
 
 
 def read_text(path: Path) -> str:
@@ -15,6 +19,20 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise ValueError(f"{path} is not UTF-8 text (it has NUL bytes); save it as UTF-8")
     return text
+
+
+def read_noted_tensors(path: Path, format: str, kind: str, writer: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The tensors and notes in one of Norn's small weight files. `kind` and `writer` name it in messages."""
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no file {path}")
+    try:
+        with safe_open(path, "pt") as file:
+            metadata, tensors = file.metadata() or {}, file.get_tensors()
+    except SafetensorError as error:
+        raise ValueError(f"{path} is truncated, or is not {kind}: {error}") from None
+    if metadata.get("format") != format:
+        raise ValueError(f"{path} is not {kind}; {writer} writes one")
+    return tensors, json.loads(metadata["notes"])
 
 
 def check_model_output(path: Path, overwrite: bool) -> None:

@@ -58,6 +58,19 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
+def load_processor(name: str, required: bool = False) -> Any:
+    """A model's NornProcessor; None if it reads only text."""
+    if getattr(load_config(name), "vision_config", None) is None:
+        if required:
+            raise ValueError(f"{name} reads no pictures; `norn convert --vision` makes a model that does")
+        return None
+    import_module("PIL")  # so that a missing extra is named
+    from ..processing_norn import NornProcessor
+
+    pixels = transformers.SiglipImageProcessorPil.from_pretrained(name)
+    return NornProcessor.from_pretrained(name, image_processor=pixels, tokenizer=load_tokenizer(name))
+
+
 def load_model(name: str, device: str = "auto", dtype: str = "auto", four_bit: bool = False, **overrides: Any) -> Any:
     """A Norn model or a donor, in evaluation mode. `overrides` replace fields of its config."""
     load_config(name)
@@ -84,9 +97,9 @@ def load_norn(name: str, device: str = "auto", dtype: str = "auto", four_bit: bo
     return load_model(name, device, dtype, four_bit, **overrides)
 
 
-def load_stored(name: str) -> Any:
+def load_stored(name: str, **overrides: Any) -> Any:
     """A Norn model as it is on disk: on the CPU, in its own dtype."""
-    return load_norn(name, "cpu", str(load_config(name).dtype or torch.float32).removeprefix("torch."))
+    return load_norn(name, "cpu", str(load_config(name).dtype or torch.float32).removeprefix("torch."), **overrides)
 
 
 def speed_up(donor: Any) -> Any:

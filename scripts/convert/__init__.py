@@ -26,6 +26,14 @@ def convert(
         Path | None, typer.Option(help="Take the added weights from this file, and fit nothing.")
     ] = None,
     save_weights: Annotated[Path | None, typer.Option(help="Also write the added weights alone to this file.")] = None,
+    vision: Annotated[str | None, typer.Option(help="Add this SigLIP tower, to read pictures.")] = None,
+    projector: Annotated[Path | None, typer.Option(help="Take a trained projector from this file.")] = None,
+    projector_size: Annotated[
+        int | None, typer.Option(min=1, help="A new projector's hidden width.", show_default="2048")
+    ] = None,
+    merge: Annotated[
+        bool | None, typer.Option(help="A new projector makes one token of 2 x 2 patches.", show_default="merge")
+    ] = None,
     device: Device = "auto",
     dtype: Dtype = "auto",
     four_bit: Annotated[
@@ -38,6 +46,11 @@ def convert(
     from ..files import check_model_output
     from ..outputs import check_output
 
+    shapes_projector = projector_size is not None or merge is not None
+    if not vision and (projector or shapes_projector):
+        raise ValueError("--projector, --projector-size and --merge need --vision")
+    if projector and shapes_projector:
+        raise ValueError("a --projector file has its own sizes; leave --projector-size and --merge out")
     check_model_output(out, overwrite)
     if save_weights:
         check_output(save_weights, overwrite)
@@ -45,7 +58,9 @@ def convert(
     from .fitting import Fitting
     from .run import run
     from .sizing import Sizes
+    from .vision import VisionChoices
 
     sizes = Sizes(window, slots, sinks, cache_budget, memory_type)
     fitting = Fitting(text or [], calibration_tokens, seed, device, dtype, four_bit)
-    run(donor, out, sizes, weights or fitting, save_weights, overwrite)
+    sight = VisionChoices(vision, projector, projector_size, merge, seed) if vision else None
+    run(donor, out, sizes, weights or fitting, sight, save_weights, overwrite)

@@ -11,19 +11,25 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from ...cache_norn import write_tensors
 from ...configuration_norn import NornConfig
-from ...hub_norn import AUTO_MAP
+from ...hub_norn import auto_map
 from ...identity_norn import weights_digest
 from ...modeling_norn import NornForCausalLM
 from .added import AddedWeights
 from .chat_format import make_generation_config
 from .donor import Donor
 from .sizing import cache_bytes
+from .vision import Vision
 
 SHARD_SIZE = "2GB"
 
 
-def write_repository(folder: Path, donor: Donor, config: NornConfig, tokenizer: Any, added: AddedWeights) -> None:
+def write_repository(
+    folder: Path, donor: Donor, config: NornConfig, tokenizer: Any, added: AddedWeights, vision: Vision | None
+) -> None:
     weights = donor.tensors("") | added.tensors  # the donor's are mapped from its files, not copied
+    if vision:
+        weights |= vision.tensors
+        config.update(vision.settings)
     shards = split_torch_state_dict_into_shards(weights, max_shard_size=SHARD_SIZE)
     for file, names in shards.filename_to_tensors.items():
         write_tensors(folder / file, {name: weights[name] for name in names}, {"format": "pt"})
@@ -33,18 +39,18 @@ def write_repository(folder: Path, donor: Donor, config: NornConfig, tokenizer: 
 
     backbone = ((name.removeprefix("model."), tensor) for name, tensor in weights.items() if name.startswith("model."))
     config.update(
-        {"architectures": ["NornForCausalLM"], "auto_map": dict(AUTO_MAP), "weights_id": weights_digest(backbone)}
+        {"architectures": ["NornForCausalLM"], "auto_map": auto_map(config), "weights_id": weights_digest(backbone)}
     )
     config.save_pretrained(folder)
     custom_object_save(NornForCausalLM, folder)
     for file in shards.filename_to_tensors:
         shutil.copymode(folder / "config.json", folder / file)  # safetensors makes its files private
     make_generation_config(donor).save_pretrained(folder)
-    _save_tokenizer(tokenizer, folder)
+    _save_tokenizer(vision.processor if vision else tokenizer, folder)
     for notice in itertools.chain(donor.folder.glob("LICENSE*"), donor.folder.glob("NOTICE*")):
         if notice.is_file():
             shutil.copyfile(notice, folder / notice.name)
-    _card(donor, config, added).save(folder / "README.md")
+    _card(donor, config, added, vision).save(folder / "README.md")
 
 
 def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
@@ -54,10 +60,10 @@ def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
         raise OSError(f"could not write the tokenizer: {error}") from None
 
 
-def _card(donor: Donor, config: NornConfig, added: AddedWeights) -> ModelCard:
+def _card(donor: Donor, config: NornConfig, added: AddedWeights, vision: Vision | None) -> ModelCard:
     data = ModelCardData(
         library_name="transformers",
-        pipeline_tag="text-generation",
+        pipeline_tag="image-text-to-text" if vision else "text-generation",
         tags=["norn", "custom_code"],
         base_model=None if donor.is_local else donor.name,
         **donor.licence,
@@ -70,4 +76,5 @@ def _card(donor: Donor, config: NornConfig, added: AddedWeights) -> ModelCard:
         config=config,
         cache_megabytes=cache_bytes(config) / 1e6,
         notes=added.notes,
+        vision=vision,
     )

@@ -10,17 +10,26 @@ from .donor import Donor
 from .fitting import Fitting, fit
 from .repository import write_repository
 from .sizing import Sizes, cache_bytes, make_config
+from .vision import VisionChoices, make_vision
 
 
 def run(
-    name: str, out: Path, sizes: Sizes, weights: Path | Fitting, save_weights: Path | None, overwrite: bool
+    name: str,
+    out: Path,
+    sizes: Sizes,
+    weights: Path | Fitting,
+    sight: VisionChoices | None,
+    save_weights: Path | None,
+    overwrite: bool,
 ) -> None:
     donor = Donor(name)
     tokenizer = make_tokenizer(donor)
     given = AddedWeights.load(weights, donor) if isinstance(weights, Path) else None
     config = make_config(donor, sizes, given.notes["settings"] if given else {}, system_markers(tokenizer))
+    vision = make_vision(sight, donor, tokenizer) if sight else None
     out = out.resolve()
-    _check_room(out, donor.num_parameters * donor.dtype.itemsize)
+    vision_bytes = sum(tensor.nbytes for tensor in vision.tensors.values()) if vision else 0
+    _check_room(out, donor.num_parameters * donor.dtype.itemsize + vision_bytes)
 
     checkpoint = out.with_name(f".{out.name}.resume")
     try:
@@ -32,7 +41,7 @@ def run(
         if save_weights:
             added.save(save_weights)
         with staged_model_folder(out, overwrite) as folder:
-            write_repository(folder, donor, config, tokenizer, added)
+            write_repository(folder, donor, config, tokenizer, added, vision)
     except OSError as error:
         if checkpoint.exists():
             raise OSError(

@@ -1,0 +1,89 @@
+"""`norn train projector`, `norn eval vision` and `norn export mmproj`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..files import check_model_output
+from ..options import Device, Dtype, FourBit, Json, Model, Overwrite, Seed
+from ..outputs import check_output
+
+
+def train_projector(
+    model: Annotated[str, typer.Argument(help="A model from `norn convert --vision`.", show_default=False)],
+    out: Annotated[Path, typer.Argument(help="The trained repository to write.", show_default=False)],
+    data: Annotated[
+        list[str] | None, typer.Option(help="A folder of class folders, or an image-text file or data set. Repeatable.")
+    ] = None,
+    scenes: Annotated[int, typer.Option(min=0, help="Generated scenes of coloured shapes, which teach boxes.")] = 0,
+    text: Annotated[
+        list[str] | None, typer.Option(help="Text to put between some pictures and their questions. Repeatable.")
+    ] = None,
+    align_steps: Annotated[int, typer.Option(min=0, help="Of stage one, which does not run the language model.")] = 300,
+    steps: Annotated[int, typer.Option(min=0, help="Of stage two, through the frozen language model.")] = 120,
+    batch: Annotated[int, typer.Option(min=1, help="Pictures a step of stage two.")] = 4,
+    rate: Annotated[float, typer.Option("--lr", min=0, help="Peak learning rate of stage two.")] = 1e-4,
+    save_weights: Annotated[Path | None, typer.Option(help="Also write the projector alone to this file.")] = None,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    four_bit: FourBit = False,
+    seed: Seed = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Train the projector, and nothing else, so that the model can answer questions about pictures."""
+    if not (data or scenes):
+        raise ValueError("there is nothing to train on: give --data, --scenes or both")
+    check_model_output(out, overwrite)
+    if save_weights:
+        check_output(save_weights, overwrite)
+    from .training import Plan, run
+
+    plan = Plan(data or [], scenes, text or [], align_steps, steps, batch, rate, seed)
+    run(model, out, plan, save_weights, device, dtype, four_bit, overwrite)
+
+
+def eval_vision(
+    model: Model,
+    data: Annotated[Path | None, typer.Option(help="Held-out pictures: a folder of class folders.")] = None,
+    scenes: Annotated[int, typer.Option(min=0, help="Fresh scenes of coloured shapes.")] = 64,
+    far: Annotated[int, typer.Option(min=0, help="Pictures that are also asked about after a long text.")] = 16,
+    distance: Annotated[int, typer.Option(min=1, help="Tokens of that text.")] = 3000,
+    text: Annotated[
+        list[str] | None, typer.Option(help="Its source; repeatable.", show_default="Python's language reference")
+    ] = None,
+    text_model: Annotated[str | None, typer.Option(help="The same model without vision, to compare logits.")] = None,
+    peer: Annotated[str | None, typer.Option(help="Another image-text model, to ask the same questions.")] = None,
+    ablate: Annotated[
+        Path | None, typer.Option(help="Training pictures, on which stage one is run again with parts left out.")
+    ] = None,
+    sample: Annotated[int, typer.Option(min=1, help="Pictures, and scenes, that a peer or an ablation answers.")] = 16,
+    seed: Seed = 0,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    four_bit: FourBit = False,
+    json: Json = None,
+) -> None:
+    """Questions about held-out pictures and fresh scenes, each result beside its control."""
+    if not (data or scenes):
+        raise ValueError("there is nothing to ask about: give --data, --scenes or both")
+    if ablate and not data:
+        raise ValueError("--ablate needs held-out pictures in --data")
+    from ..eval.arms import Loading
+    from .evaluation import Extras, run
+    from .exam import Exam
+
+    extras = Extras(far, distance, text or [], text_model, peer, ablate, sample)
+    run(Loading(model, None, device, dtype, four_bit), Exam(data, scenes, seed), extras, json)
+
+
+def export_mmproj(
+    model: Model,
+    out: Annotated[Path, typer.Argument(help="The GGUF file to write.", show_default=False)],
+    overwrite: Overwrite = False,
+) -> None:
+    """Write the tower and projector for llama.cpp, which runs them beside the donor and not with Norn's memory."""
+    check_output(out, overwrite)
+    from .mmproj import export
+
+    export(model, out)
