@@ -3,6 +3,7 @@
 import re
 import uuid
 from importlib.resources import files
+from itertools import groupby
 from typing import Any
 
 from jinja2 import TemplateError
@@ -11,6 +12,12 @@ from transformers.utils.chat_template_utils import encode_marked_chat, mark_cont
 Message = dict[str, Any]
 
 CHAT_TEMPLATE = files("norn").joinpath("chat_template.jinja").read_text(encoding="utf-8")
+IMAGE = {"type": "image"}
+IMAGE_MARKUP = "<|vision_start|><|image_pad|><|vision_end|>"  # what the template writes for that part
+
+
+def text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
 
 
 def encode_text(tokenizer: Any, text: str) -> list[int]:
@@ -59,9 +66,13 @@ def _control_tokens(tokenizer: Any) -> re.Pattern[str]:
 def _join_text_parts(message: Message) -> Message:
     """Most templates read only strings, and two parts could spell a control token between them."""
     content = message.get("content") or ""
-    if not isinstance(content, str) and all(part["type"] == "text" for part in content):
-        content = "".join(part["text"] for part in content)
-    return {**message, "content": content}
+    if isinstance(content, str):
+        return {**message, "content": content}
+    parts: list[dict[str, Any]] = []
+    for kind, group in groupby(content, lambda part: part["type"]):
+        run = list(group)
+        parts += [text_part("".join(part["text"] for part in run))] if kind == "text" else run
+    return {**message, "content": parts[0]["text"] if [part["type"] for part in parts] == ["text"] else parts}
 
 
 def _mark(value: Any, controls: re.Pattern[str]) -> Any:
@@ -79,5 +90,14 @@ def _tools_as_text(tokenizer: Any, messages: list[Message], tools: list[dict[str
     """Renders with Norn's template, and cuts the result into system, user and assistant messages again."""
     edge = uuid.uuid4().hex
     template = CHAT_TEMPLATE.replace("<|im_start|>", edge).replace("<|im_end|>", edge)
+    picture = uuid.uuid4().hex
+    template = template.replace(IMAGE_MARKUP, picture)
     turns = tokenizer.apply_chat_template(messages, tools=tools, chat_template=template, tokenize=False).split(edge)
-    return [dict(zip(("role", "content"), turn.split("\n", 1), strict=True)) for turn in turns[1::2]]
+    roles_and_texts = (turn.split("\n", 1) for turn in turns[1::2])
+    return [{"role": role, "content": _with_images(text.split(picture))} for role, text in roles_and_texts]
+
+
+def _with_images(texts: list[str]) -> str | list[dict[str, str]]:
+    """A message's content, with an image part between each text and the next."""
+    parts = [part for text in texts for part in (IMAGE, text_part(text))]
+    return texts[0] if len(texts) == 1 else parts[1:]

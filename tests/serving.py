@@ -67,8 +67,9 @@ class Running:
 
 
 @contextmanager
-def running(access=None, **limits):
-    service = Service(tiny.model(), tiny.tokenizer(), "tiny", Limits(**limits))
+def running(access=None, model=None, processor=None, **limits):
+    tokenizer = processor.tokenizer if processor else tiny.tokenizer()
+    service = Service(model or tiny.model(), tokenizer, "tiny", Limits(**limits), processor)
     server, listener = make_server(service, access or Access()), bind("127.0.0.1", 0)
     listener.listen()
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -9,6 +9,7 @@ from serving import user
 from transformers import GenerationConfig
 
 from norn.scripts.engine.events import Content, Done, Progress, Settings
+from norn.scripts.engine.pictures import Prompt
 from norn.scripts.engine.sampling import Sampler
 from norn.scripts.engine.scheduler import STEPS_BETWEEN_PIECES, Engine, Job
 from norn.scripts.prompts import encode_chat
@@ -28,13 +29,13 @@ def make_engine(model, **options):
 
 
 def run(engine, prompt, settings=GREEDY):
-    *_, done = engine.generate(prompt, settings)
+    *_, done = engine.generate(Prompt(prompt), settings)
     return done
 
 
 def submit(engine, prompt, settings):
     events = []
-    engine.waiting.append(job := Job(engine, prompt, settings, events.append))
+    engine.waiting.append(job := Job(engine, Prompt(prompt), settings, events.append))
     return job, events
 
 

@@ -48,7 +48,7 @@ def unanswered(server, body):
         (
             CHAT,
             {"messages": [user([{"type": "image_url", "image_url": {"url": "a.png"}}])]},
-            "messages[0].content[0].type",
+            "messages[0].content[0].image_url.url",
         ),
         (
             CHAT,
@@ -69,7 +69,7 @@ def unanswered(server, body):
         ("/v1/completions", {"prompt": [10**6]}, "prompt"),
         ("/v1/completions", {"prompt": ["a", "b"]}, "prompt"),
         ("/api/chat", {"options": {"top_p": 2}}, "options.top_p"),
-        ("/api/generate", {"prompt": "Hi", "images": ["a.png"]}, "images"),
+        ("/api/generate", {"prompt": "Hi", "images": ["a.png"]}, "images[0]"),
     ],
 )
 def test_a_malformed_request_gets_400_with_its_field(server, path, fields, named):

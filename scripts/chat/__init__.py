@@ -1,7 +1,7 @@
-"""`norn chat`: a conversation in the terminal, about files if you like."""
+"""`norn chat`: a conversation in the terminal, about files and pictures if you like."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -24,9 +24,20 @@ def read_documents(paths: list[Path] | None) -> list[tuple[Path, str]]:
     return documents
 
 
+def read_pictures(paths: list[Path] | None) -> list[tuple[Path, Any]]:
+    if not paths:
+        return []
+    from ...processing_norn import open_picture
+
+    return [(path, open_picture(path)) for path in paths]
+
+
 def chat(
     model: Model,
     files: Files = None,
+    images: Annotated[
+        list[Path] | None, typer.Option("--image", help="A picture to look at first. Repeatable.")
+    ] = None,
     prompt: Annotated[str | None, typer.Option(help="Print the answer to this and exit.")] = None,
     state: Annotated[
         Path | None, typer.Option(help="Continue from this file, and keep the conversation in it.")
@@ -49,14 +60,17 @@ def chat(
         raise ValueError("--read-only needs a --state file that exists")
 
     from ..engine.conversation import Conversation
-    from ..loading import load_norn, load_tokenizer
+    from ..loading import load_norn, load_processor, load_tokenizer
     from .session import Session, StateFile
 
+    processor, pictures = load_processor(model, required=bool(images)), read_pictures(images)
     state_file = StateFile(state, read_only) if state else None
-    conversation = Conversation(load_norn(model, device, dtype, four_bit), load_tokenizer(model), system, think)
+    conversation = Conversation(
+        load_norn(model, device, dtype, four_bit), load_tokenizer(model), system, think, processor
+    )
     settings = Settings(max_tokens=max_tokens, temperature=temperature, seed=seed)
     session = Session(conversation, settings, state_file)
-    session.read(documents)
+    session.read(documents, pictures)
     if prompt is None:
         session.converse()
     else:

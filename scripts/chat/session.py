@@ -4,12 +4,13 @@ import sys
 from contextlib import closing, suppress
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from ...cache_norn import NornCache
 from ..engine.conversation import Conversation
 from ..engine.events import Settings
 from ..outputs import check_output
-from .terminal import attach_documents, notes, show
+from .terminal import attach_documents, attach_pictures, notes, show
 
 
 class StateFile:
@@ -49,12 +50,16 @@ class Session:
         if state:
             state.restore(conversation)
 
-    def read(self, documents: list[tuple[Path, str]]) -> None:
+    def read(self, documents: list[tuple[Path, str]], pictures: list[tuple[Path, Any]]) -> None:
         """With a state, the documents are saved before any question: reading them is the costly part."""
-        before = self.conversation.attached
+        before = self._unasked()
+        attach_pictures(self.conversation, pictures)
         attach_documents(self.conversation, documents)
-        if self.state and self.conversation.attached != before:
+        if self.state and self._unasked() != before:
             self.state.save(self.conversation)
+
+    def _unasked(self) -> tuple[str, list[dict[str, str]]]:
+        return self.conversation.attached, self.conversation.pictures
 
     def answer(self, question: str) -> None:
         with closing(self.conversation.ask(question, self.settings)) as events:
@@ -70,7 +75,7 @@ class Session:
             return
         with suppress(ImportError):  # gives input() line editing and history; Windows has its own
             import_module("readline")
-        if self.conversation.attached:
+        if any(self._unasked()):
             show(self.conversation.settle())
         notes.print("Ctrl-C stops an answer, and Ctrl-D leaves.")
         while True:

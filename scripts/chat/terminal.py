@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import typer
 from rich.console import Console
@@ -37,6 +38,12 @@ def attach_documents(conversation: Conversation, documents: list[tuple[Path, str
             notes.print(f"{printable(str(path))} has been read already.")
         else:
             conversation.attach(text if len(documents) == 1 else f"File: {path.name}\n\n{text}")
+
+
+def attach_pictures(conversation: Conversation, pictures: list[tuple[Path, Any]]) -> None:
+    for path, picture in pictures:
+        if not conversation.attach_picture(picture):
+            notes.print(f"{printable(str(path))} has been seen already.")
 
 
 def show(events: Iterable[Event]) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...cache_norn import NornCache
 from ...trace_norn import trace_memory
 from .events import Done, Event, Progress, Settings
+from .pictures import Prompt
 from .reply import Reply
 from .sampling import Sampler
 from .snapshots import Snapshot, Snapshots, as_array, digest_of, snapshot_places
@@ -26,13 +27,15 @@ Emit = Callable[[Event | Exception], None]
 class Job:
     """One request. Making one does not touch the model, and any thread may set `cancelled`."""
 
-    def __init__(self, engine: "Engine", prompt: list[int], settings: Settings, emit: Emit) -> None:
-        if not prompt:
+    def __init__(self, engine: "Engine", prompt: Prompt, settings: Settings, emit: Emit) -> None:
+        if not prompt.ids:
             raise ValueError("the prompt is empty")
-        self.prompt, self.settings, self.emit = as_array(prompt), settings, emit
-        self.reply = Reply(engine.tokenizer, prompt, settings, engine.end_tokens)
+        if (vision := engine.model.get_decoder().vision) is not None:  # now, or it would fail the whole batch
+            vision.check_count(prompt.ids.count(vision.image_token_id), len(prompt.pictures))
+        self.prompt, self.key, self.settings, self.emit = prompt, prompt.key(), settings, emit
+        self.reply = Reply(engine.tokenizer, prompt.ids, settings, engine.end_tokens)
         self.sampler = Sampler(settings, engine.model.generation_config)
-        self.places = snapshot_places(self.prompt, engine.end_tokens, engine.piece)
+        self.places = set(map(prompt.cut_after, snapshot_places(self.key, engine.end_tokens, engine.piece)))
         self.cancelled = False
         self.cache: NornCache | None = None  # while the prompt is read; afterwards the job is a row of the batch
         self.read = self.cached = 0
@@ -59,7 +62,7 @@ class Engine:
     def jobs(self) -> list[Job]:
         return [*self.writing, *self.reading, *self.waiting]
 
-    def generate(self, prompt: list[int], settings: Settings) -> Iterator[Event]:
+    def generate(self, prompt: Prompt, settings: Settings) -> Iterator[Event]:
         """Runs one job to its end, for callers that have the engine to themselves."""
         events: deque[Any] = deque()
         self.waiting = deque([Job(self, prompt, settings, events.append)])
@@ -84,7 +87,7 @@ class Engine:
         while self.waiting and len(self.reading) + len(self.writing) < self.max_batch:
             self.reading.append(self.waiting.popleft())
             self._resume(self.reading[-1])
-        job = min(self.reading, key=lambda job: len(job.prompt) - job.read, default=None)
+        job = min(self.reading, key=lambda job: len(job.key) - job.read, default=None)
         if self.writing and (job is None or self._read_ahead >= self.piece):
             self._write_tokens()
             self._read_ahead = max(self._read_ahead - self.piece // STEPS_BETWEEN_PIECES, 0)
@@ -96,12 +99,12 @@ class Engine:
         for job in [job for job in self.reading if job.cancelled]:
             self.reading.remove(job)
             if job.cache is not None:  # a client that timed out will ask again
-                self._keep(job.prompt[: job.read], job.cache)
+                self._keep(job.key[: job.read], job.cache)
         self._keep_rows([row for row, job in enumerate(self.writing) if not job.cancelled])
 
     def _resume(self, job: Job) -> None:
         """Skips to the best snapshot. The last token is always read, for its logits; a traced job reads them all."""
-        found = None if job.settings.trace else self.snapshots.longest_prefix(job.prompt[:-1])
+        found = None if job.settings.trace else self.snapshots.longest_prefix(job.key[:-1])
         if found and found.length > job.read:
             job.cache = found.cache.clone().to(self.model.device, self.model.dtype)
             job.cached += found.length - job.read
@@ -110,17 +113,17 @@ class Engine:
     def _read_piece(self, job: Job) -> None:
         self._resume(job)  # another job may have read the same document meanwhile
         # Pieces end on one grid wherever reading starts, so that a resumed run rounds as a cold one does.
-        grid = (job.read // self.piece + 1) * self.piece
-        end = min(grid, len(job.prompt), *(place for place in job.places if place > job.read))
+        grid = job.prompt.cut_after((job.read // self.piece + 1) * self.piece)
+        end = min(grid, len(job.key), *(place for place in job.places if place > job.read))
         cache = job.cache = job.cache or NornCache()
-        logits = self._forward([job.prompt[job.read : end].tolist()], cache, [job])
+        logits = self._forward([job.prompt.ids[job.read : end]], cache, [job], job.prompt.pixels_between(job.read, end))
         self._read_ahead = self._read_ahead + end - job.read if self.writing else 0
         job.read = end
-        job.emit(Progress(end, len(job.prompt)))
+        job.emit(Progress(end, len(job.key)))
         only_reads = job.settings.max_tokens == 0
-        if end in job.places or (only_reads and end == len(job.prompt)):
-            self._keep(job.prompt[:end], cache.clone())
-        if end < len(job.prompt):
+        if end in job.places or (only_reads and end == len(job.key)):
+            self._keep(job.key[:end], cache.clone())
+        if end < len(job.key):
             return
         job.cache, job.first_token_at = None, perf_counter()
         if only_reads or self._write(job, logits[0]):
@@ -131,25 +134,26 @@ class Engine:
         self.reading.remove(job)
 
     def _write_tokens(self) -> None:
-        logits = self._forward([job.reply.tokens[-1:] for job in self.writing], self._batch(), self.writing)
+        logits = self._forward([job.reply.tokens[-1:] for job in self.writing], self._batch(), self.writing, [])
         running = []
         for row, job in enumerate(self.writing):
             if self._write(job, logits[row]):
-                self._keep(np.concatenate([job.prompt, as_array(job.reply.tokens[:-1])]), self._batch().select([row]))
+                self._keep(np.concatenate([job.key, as_array(job.reply.tokens[:-1])]), self._batch().select([row]))
                 self._finish(job)
             else:
                 running.append(row)
         self._keep_rows(running)
 
-    def _forward(self, tokens: list[list[int]], cache: NornCache, jobs: list[Job]) -> Tensor:
+    def _forward(self, tokens: list[list[int]], cache: NornCache, jobs: list[Job], pictures: list[Tensor]) -> Tensor:
         """Each row's next logits, in fp32 on the CPU."""
         ids = torch.tensor(tokens, device=self.model.device)
+        pixel_values = torch.stack(pictures) if pictures else None
         if any(job.settings.trace for job in jobs):
-            outputs = trace_memory(self.model, ids, cache=cache)
+            outputs = trace_memory(self.model, ids, cache=cache, pixel_values=pixel_values)
             for job, surprise in zip(jobs, outputs.surprise.tolist(), strict=True):
                 job.surprise += surprise if job.settings.trace else []
         else:
-            outputs = self.model(ids, cache=cache, logits_to_keep=1)
+            outputs = self.model(ids, cache=cache, logits_to_keep=1, pixel_values=pixel_values)
         return outputs.logits[:, -1].to(CPU, torch.float32)
 
     def _write(self, job: Job, logits: Tensor) -> bool:
@@ -163,7 +167,7 @@ class Engine:
             Done(
                 finish_reason=job.reply.finish_reason or "length",
                 parts=job.reply.parts,
-                prompt=job.prompt.tolist(),
+                prompt=job.prompt.ids,
                 tokens=job.reply.tokens,
                 cached_tokens=job.cached,
                 reading_seconds=job.first_token_at - job.submitted_at,

@@ -1,4 +1,4 @@
-"""Copies of the state, each found again by the exact tokens that it has read."""
+"""Copies of the state, each found again by the exact tokens and pictures that it has read."""
 
 import hashlib
 from collections import OrderedDict

@@ -20,6 +20,7 @@ class Limits:
     max_prompt_tokens: int = 1_000_000
     max_body_mb: float = 8
     snapshot_mb: float = 1000
+    max_pictures: int = 32
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ def serve(
     max_queue: Annotated[int, typer.Option(min=0, help="Requests that may wait; more get 429.")] = Limits.max_queue,
     max_prompt_tokens: Annotated[int, typer.Option(min=1, help="More get 413.")] = Limits.max_prompt_tokens,
     max_body_mb: Annotated[float, typer.Option(min=0.001, help="More get 413.")] = Limits.max_body_mb,
+    max_pictures: Annotated[int, typer.Option(min=0, help="In a request; more get 413.")] = Limits.max_pictures,
     snapshot_mb: Annotated[float, typer.Option(min=0, help="RAM for states to resume from.")] = Limits.snapshot_mb,
     device: Device = "auto",
     dtype: Dtype = "auto",
@@ -64,13 +66,14 @@ def serve(
     if not (access.loopback or access.api_key):
         raise ValueError(f"other machines can reach --host {host}, so it needs a key: set NORN_API_KEY or --api-key")
 
-    from ..loading import load_norn, load_tokenizer
+    from ..loading import load_norn, load_processor, load_tokenizer
     from .app import make_server
     from .service import Service
 
-    limits = Limits(max_batch, max_queue, max_prompt_tokens, max_body_mb, snapshot_mb)
+    limits = Limits(max_batch, max_queue, max_prompt_tokens, max_body_mb, snapshot_mb, max_pictures)
     name = Path(model).resolve().name if Path(model).exists() else model
-    service = Service(load_norn(model, device, dtype, four_bit), load_tokenizer(model), name, limits)
+    processor = load_processor(model)
+    service = Service(load_norn(model, device, dtype, four_bit), load_tokenizer(model), name, limits, processor)
     server = make_server(service, access)
     listener.listen()
     address = f"[{host}]" if ":" in host else host

@@ -11,17 +11,18 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BeforeValidator, Field
 
 from ..engine.events import DEFAULT_MAX_TOKENS, Content, Done, Part, Progress, Reasoning, Settings, ToolCall, text_of
+from ..engine.pictures import Prompt
 from .errors import ApiError
 from .schema import (
     NO_FORMAT,
-    NO_IMAGES,
+    Base64Picture,
     GenerationBody,
     Message,
     RepetitionPenalty,
     Sampling,
     Schema,
     Tool,
-    encode_messages,
+    encode_conversation,
     tool_schemas,
     unsupported,
 )
@@ -44,6 +45,9 @@ class OllamaBody(GenerationBody):
     think: Annotated[bool, BeforeValidator(lambda think: isinstance(think, str) or think)] = True  # or a level
     format: Annotated[Any, unsupported(NO_FORMAT)] = None
 
+    def encode(self, tokenizer: Any, processor: Any) -> Prompt:
+        return encode_conversation(self, tokenizer, processor, self.think)
+
     def shared_settings(self) -> Json:
         options = self.options
         return {
@@ -64,8 +68,8 @@ class ChatBody(OllamaBody):
     def settings(self) -> Settings:
         return Settings(tools=tool_schemas(self.tools), **self.shared_settings())
 
-    def encode(self, tokenizer: Any) -> list[int]:
-        return encode_messages(tokenizer, self.messages, self.settings(), self.think)
+    def conversation(self) -> list[Message]:
+        return self.messages
 
 
 class GenerateBody(OllamaBody):
@@ -74,7 +78,7 @@ class GenerateBody(OllamaBody):
     prompt: str = ""
     system: str = ""
     raw: bool = False
-    images: Annotated[Any, unsupported(NO_IMAGES)] = None
+    images: list[Base64Picture] = []
     suffix: Annotated[str, unsupported("filling in is not supported")] = ""
     template: Annotated[str, unsupported("the model's own template is used; or send a raw prompt")] = ""
     context: Annotated[Any, unsupported("use /api/chat, which does not read a conversation twice")] = None
@@ -82,12 +86,14 @@ class GenerateBody(OllamaBody):
     def settings(self) -> Settings:
         return Settings(raw=self.raw, **self.shared_settings())
 
-    def encode(self, tokenizer: Any) -> list[int]:
-        if self.raw:
-            return tokenizer.encode(self.prompt)
-        turns = {"system": self.system, "user": self.prompt}
-        messages = [Message.model_validate({"role": role, "content": text}) for role, text in turns.items() if text]
-        return encode_messages(tokenizer, messages, self.settings(), self.think)
+    def conversation(self) -> list[Message]:
+        system = [Message.model_validate({"role": "system", "content": self.system})] if self.system else []
+        return [*system, Message.model_validate({"role": "user", "content": self.prompt, "images": self.images})]
+
+    def encode(self, tokenizer: Any, processor: Any) -> Prompt:
+        if self.raw and self.images:
+            raise ApiError(400, "a raw prompt cannot have pictures", "images")
+        return Prompt(tokenizer.encode(self.prompt)) if self.raw else super().encode(tokenizer, processor)
 
 
 @router.get("/version")
@@ -120,7 +126,8 @@ async def show(request: Request, service: Served) -> Json:
         "norn.attention.sliding_window": config.sliding_window,
         "norn.state_bytes": service.state_bytes,
     }
-    capabilities = ["completion", "tools", *(["thinking"] if "<think>" in template else [])]
+    optional = {"thinking": "<think>" in template, "vision": service.processor is not None}
+    capabilities = ["completion", "tools", *(name for name, has in optional.items() if has)]
     return _summary(service) | {"template": template, "model_info": info, "capabilities": capabilities}
 
 
@@ -136,7 +143,7 @@ async def chat(request: Request, service: Served) -> Response:
 @router.post("/generate")
 async def generate(request: Request, service: Served) -> Response:
     body = await service.parse(request, GenerateBody)
-    run = await service.start(request, body) if body.prompt else None
+    run = await service.start(request, body) if body.prompt or body.images else None
     return await _respond(request, service, body, run, lambda parts: _said(parts, "response"))
 
 

@@ -11,6 +11,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BeforeValidator, Field
 
 from ..engine.events import DEFAULT_MAX_TOKENS, Content, Done, Part, Progress, Reasoning, Settings, ToolCall
+from ..engine.pictures import Prompt
 from .errors import ApiError
 from .schema import (
     NO_FORMAT,
@@ -22,7 +23,7 @@ from .schema import (
     Schema,
     TokenCount,
     Tool,
-    encode_messages,
+    encode_conversation,
     tool_schemas,
     unsupported,
 )
@@ -83,9 +84,12 @@ class ChatBody(OpenAIBody):
             **self.shared_settings(),
         )
 
-    def encode(self, tokenizer: Any) -> list[int]:
+    def conversation(self) -> list[Message]:
+        return self.messages
+
+    def encode(self, tokenizer: Any, processor: Any) -> Prompt:
         think = self.chat_template_kwargs.enable_thinking and self.reasoning_effort != "none"
-        return encode_messages(tokenizer, self.messages, self.settings(), think)
+        return encode_conversation(self, tokenizer, processor, think)
 
 
 class CompletionBody(OpenAIBody):
@@ -100,14 +104,14 @@ class CompletionBody(OpenAIBody):
     def settings(self) -> Settings:
         return Settings(max_tokens=self.max_tokens, raw=True, **self.shared_settings())
 
-    def encode(self, tokenizer: Any) -> list[int]:
+    def encode(self, tokenizer: Any, processor: Any) -> Prompt:
         """The caller writes the whole prompt here, so its control tokens count as such."""
         vocabulary = range(len(tokenizer))
         match self.prompt:
             case str(text) | [str(text)]:
-                return tokenizer.encode(text)
+                return Prompt(tokenizer.encode(text))
             case [list(ids)] | list(ids) if all(type(token) is int and token in vocabulary for token in ids):
-                return ids
+                return Prompt(ids)
         raise ValueError(f"send one string, or one list of token ids below {len(vocabulary)}")
 
 

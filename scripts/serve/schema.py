@@ -1,5 +1,6 @@
 """What the two protocols' requests have in common. An unknown field is ignored; one we cannot honour is refused."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
@@ -14,7 +15,7 @@ from pydantic import (
 from pydantic_core import from_json
 
 from ..engine.events import Settings
-from ..prompts import encode_chat
+from ..engine.pictures import Prompt, encode_prompt
 from .errors import ApiError
 
 
@@ -37,17 +38,25 @@ def _as_parts(value: Any) -> Any:
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
 
+def _inline(picture: str) -> str:
+    if not INLINE.fullmatch(picture):
+        raise ValueError(NOT_INLINE)
+    return picture
+
+
 def _from_json(value: Any) -> Any:
     return from_json(value or "{}") if isinstance(value, str) else value
 
 
-NO_IMAGES = "this server reads only text, and never opens a path or a URL"
+NOT_INLINE = "send a picture as base64 or as a data URL; this server never opens a path or a URL"
+INLINE = re.compile(r"(data:[^,]{0,200};base64,)?[A-Za-z0-9+/=\s]+", re.ASCII)
 NO_FORMAT = "constrained output is not supported; ask for the format in the prompt"
 NO_LOGPROBS = "log probabilities are not supported"
 
 Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 RepetitionPenalty = Annotated[float, Field(ge=0.1, le=10)]
+Base64Picture = Annotated[str, AfterValidator(_inline)]
 TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
 
 
@@ -95,8 +104,14 @@ class GenerationBody(Schema):
     surprise_threshold: Probability = 0.5
     logprobs: Annotated[Any, unsupported(NO_LOGPROBS)] = None
 
-    def encode(self, tokenizer: Any) -> list[int]:
+    def encode(self, tokenizer: Any, processor: Any) -> Prompt:
         raise NotImplementedError
+
+    def conversation(self) -> list["Message"]:
+        return []
+
+    def picture_count(self) -> int:
+        return sum(part["type"] == "image" for message in self.conversation() for part in message.parts())
 
     def settings(self) -> Settings:
         raise NotImplementedError
@@ -105,9 +120,27 @@ class GenerationBody(Schema):
         return {"thinking_budget": self.thinking_budget, "trace": self.memory}
 
 
-class TextPart(Schema):
-    type: Annotated[str, unsupported(NO_IMAGES, "text")]
-    text: str
+class ImageUrl(Schema):
+    url: Base64Picture
+
+
+class ContentPart(Schema):
+    type: Literal["text", "image_url"]
+    text: str | None = None
+    image_url: Annotated[
+        ImageUrl | None, BeforeValidator(lambda url: {"url": url} if isinstance(url, str) else url)
+    ] = None
+
+    @model_validator(mode="after")
+    def _has_its_field(self) -> "ContentPart":
+        if getattr(self, self.type) is None:
+            raise ValueError(f"a part of type {self.type} needs the field {self.type}")
+        return self
+
+    def for_template(self) -> dict[str, Any]:
+        if self.type == "image_url" and self.image_url:
+            return {"type": "image", "base64": self.image_url.url}
+        return {"type": "text", "text": self.text}
 
 
 class FunctionCall(Schema):
@@ -121,12 +154,16 @@ class CallEntry(Schema):
 
 class Message(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[TextPart], BeforeValidator(_as_parts)] = []
+    content: Annotated[list[ContentPart], BeforeValidator(_as_parts)] = []
     tool_calls: list[CallEntry] = []
     reasoning_content: str = ""
     reasoning: str = ""
     thinking: str = ""
-    images: Annotated[Any, unsupported(NO_IMAGES)] = None
+    images: list[Base64Picture] = []  # Ollama's, which stand before the text
+
+    def parts(self) -> list[dict[str, Any]]:
+        pictures = [{"type": "image", "base64": picture} for picture in self.images]
+        return pictures + [part.for_template() for part in self.content]
 
     def for_template(self) -> dict[str, Any]:
         optional = {
@@ -134,8 +171,7 @@ class Message(Schema):
             "reasoning_content": self.reasoning_content or self.reasoning or self.thinking,
         }
         role = "system" if self.role == "developer" else self.role
-        content = [part.model_dump() for part in self.content]
-        return {"role": role, "content": content, **{key: value for key, value in optional.items() if value}}
+        return {"role": role, "content": self.parts(), **{key: value for key, value in optional.items() if value}}
 
 
 class Function(Schema):
@@ -153,7 +189,6 @@ def tool_schemas(tools: list[Tool]) -> list[dict[str, Any]] | None:
     return [tool.model_dump() for tool in tools] or None
 
 
-def encode_messages(tokenizer: Any, messages: list[Message], settings: Settings, think: bool) -> list[int]:
-    return encode_chat(
-        tokenizer, [message.for_template() for message in messages], settings.tools, enable_thinking=think
-    )
+def encode_conversation(body: GenerationBody, tokenizer: Any, processor: Any, think: bool) -> Prompt:
+    messages = [message.for_template() for message in body.conversation()]
+    return encode_prompt(tokenizer, processor, messages, body.settings().tools, enable_thinking=think)

@@ -23,7 +23,8 @@ CLIENT_LEFT = 499, "the client left"
 
 
 class Service:
-    def __init__(self, model: Any, tokenizer: Any, name: str, limits: Limits) -> None:
+    def __init__(self, model: Any, tokenizer: Any, name: str, limits: Limits, processor: Any = None) -> None:
+        self.processor = processor
         self.model, self.tokenizer, self.name, self.limits = model, tokenizer, name, limits
         self.created = int(time.time())
         with torch.inference_mode():
@@ -98,10 +99,12 @@ class Service:
         settings = body.settings()
         if body.memory and not self.model.config.memory_layers:
             raise ApiError(400, "this model has no memory layers", "memory")
+        if (count := body.picture_count()) > self.limits.max_pictures:
+            raise ApiError(413, f"{count} pictures are over the limit of {self.limits.max_pictures}", body.prompt_field)
         try:
-            prompt = body.encode(self.tokenizer)
-            if len(prompt) > (limit := self.limits.max_prompt_tokens):
-                message = f"{len(prompt)} tokens are over the limit of {limit}"
+            prompt = body.encode(self.tokenizer, self.processor)
+            if len(prompt.ids) > (limit := self.limits.max_prompt_tokens):
+                message = f"{len(prompt.ids)} tokens are over the limit of {limit}"
                 raise ApiError(413, message, body.prompt_field, "context_length_exceeded")
             return Job(self.engine, prompt, settings, emit)
         except ValueError as error:
