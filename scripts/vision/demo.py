@@ -1,0 +1,57 @@
+"""Describes a picture: the one given, or a freshly drawn scene, in which it also finds the shape."""
+
+import random
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ...processing_norn import open_picture
+from ..engine.conversation import Conversation
+from ..engine.events import Done, Settings
+from ..loading import load_norn, load_processor
+from ..options import Device, Dtype, FourBit, Model
+from .boxes import draw_boxes, parse_boxes
+from .exam import ASKED
+from .scenes import draw_scenes
+
+DRAWN = Path("runs/demo-vision.png")
+
+
+def demo(
+    model: Model,
+    picture: Annotated[Path | None, typer.Argument(show_default="a fresh scene")] = None,
+    seed: Annotated[int | None, typer.Option(help="Draws the same scene each time.", show_default="fresh")] = None,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    four_bit: FourBit = False,
+) -> None:
+    """Describe a picture."""
+    (scene,) = draw_scenes(1, f"demo {random.random() if seed is None else seed}")
+    seen, processor = open_picture(picture or scene.draw()), load_processor(model, required=True)
+    conversation = Conversation(load_norn(model, device, dtype, four_bit), processor.tokenizer, processor=processor)
+
+    def ask(measure: str) -> str:
+        conversation.messages = []  # each question is asked afresh
+        conversation.attach_picture(seen)
+        *_, done = conversation.ask(ASKED[measure][0], Settings(max_tokens=32, temperature=0))
+        assert isinstance(done, Done)
+        print(f"\n{ASKED[measure][0]}\n  {done.content}")
+        return done.content
+
+    print(f"Looking at {picture or f'a fresh scene: {scene.colour} {scene.shape}, {scene.side}, at {scene.box}'}")
+    ask("named")
+    if picture is None:
+        ask("side")
+        boxes = parse_boxes(ask("box"))
+        DRAWN.parent.mkdir(exist_ok=True)
+        draw_boxes(seen, boxes).save(DRAWN)
+        print(f"\nThe box overlaps the true one by {boxes[0].iou(scene.box) if boxes else 0:.2f} (IoU): see {DRAWN}")
+
+
+if __name__ == "__main__":
+    try:
+        typer.run(demo)
+    except (OSError, ValueError) as error:
+        sys.exit(f"norn: {error}")

@@ -1,0 +1,101 @@
+"""`norn train projector`: both stages, and the finished folder."""
+
+import random
+import shutil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...hub_norn import CARD
+from ..files import staged_model_folder
+from ..loading import load_config, load_norn, load_processor, load_stored
+from ..train.run import Run
+from .alignment import Alignment, Standardised
+from .answering import Lessons, Student
+from .examples import BOX_STEP, Example, from_scene, read_examples
+from .features import Features
+from .projector_file import ON_THE_CARD, ProjectorFile
+from .scenes import COLOURS, SHAPES, draw_scenes
+
+SAVE_EVERY = 20
+NAMED_ON_CARD = 100  # concepts
+
+
+class Plan(NamedTuple):
+    data: list[str]
+    scenes: int
+    text: list[str]
+    align_steps: int
+    steps: int
+    batch: int
+    rate: float
+    seed: int
+
+
+def run(
+    name: str,
+    out: Path,
+    plan: Plan,
+    save_weights: Path | None,
+    device: str,
+    dtype: str,
+    four_bit: bool,
+    overwrite: bool,
+) -> None:
+    processor, config = load_processor(name, required=True), load_config(name)
+    if config.memory_layers and not config.memory_fade_in:
+        raise ValueError(f"{name} uses its memory inside the window, which this command leaves out; use Trainer")
+    job = Run(out, plan.steps, 1, plan.batch, 1, plan.rate, "adamw", SAVE_EVERY, device, dtype, plan.seed, overwrite)
+    examples = [example for source in plan.data for example in read_examples(source)]
+    examples += map(from_scene, draw_scenes(plan.scenes, f"training {plan.seed}"))
+    model = load_norn(name, job.device, dtype, four_bit, unquantised=["lm_head", "model.vision"]).requires_grad_(False)
+    features = Features(model.model.vision, processor, examples)
+
+    projector = Standardised(model.model.vision.projector, features)
+    alignment = Alignment(model, processor.tokenizer, examples, features)
+    job.processes.print(f"Stage one: {plan.align_steps} steps on {len(alignment.usable)} pictures")
+    alignment.train(projector, plan.align_steps, plan.seed)
+    if plan.steps:
+        job.processes.print(f"Stage two: {plan.steps} steps on {len(examples)} pictures")
+        student = Student(projector, Lessons(model, processor, examples, alignment, plan.text, plan.seed))
+        rng = random.Random(plan.seed)
+        seeds = [{"seeds": [rng.getrandbits(62)]} for _ in range(plan.steps * plan.batch)]
+        job.train(student, seeds, [plan, config.weights_id, [file.stem for file in features.files]])
+    if job.processes.is_main_process:
+        _write(name, projector.plain_weights(), processor, _knows(examples, plan), job, save_weights)
+    job.processes.wait_for_everyone()
+
+
+def _write(name: str, weights: dict[str, Any], processor: Any, knows: str, job: Run, alone: Path | None) -> None:
+    model = load_stored(name)
+    model.model.vision.projector.load_state_dict(weights)
+    if CARD in model.papers:
+        model.papers = {**model.papers, CARD: ON_THE_CARD.sub(lambda _: knows, model.papers[CARD].decode()).encode()}
+    if alone:
+        ProjectorFile.of(model, knows).save(alone)
+    with staged_model_folder(job.out, job.overwrite) as folder:
+        model.save_pretrained(folder)
+        processor.save_pretrained(folder)
+    shutil.rmtree(job.scratch, ignore_errors=True)
+    print(f"Wrote {job.out}")
+
+
+def _knows(examples: list[Example], plan: Plan) -> str:
+    concepts = sorted({example.concept for example in examples if example.concept})
+    labelled = sum(bool(example.concept) for example in examples)
+    lines = [
+        "It knows only what it was last trained on, and answers about any other picture as if it were one of these:",
+        "",
+    ]
+    if concepts:
+        more = f" and {len(concepts) - NAMED_ON_CARD:,} more" if len(concepts) > NAMED_ON_CARD else ""
+        lines.append(
+            f"- {labelled:,} pictures of {len(concepts):,} concepts: {', '.join(concepts[:NAMED_ON_CARD])}{more}."
+        )
+    if described := len(examples) - labelled - plan.scenes:
+        lines.append(f"- {described:,} pictures with captions or questions.")
+    if plan.scenes:
+        lines.append(
+            f"- {plan.scenes:,} generated scenes of one shape on a plain ground: its colour ({', '.join(COLOURS)}), "
+            f"its kind ({', '.join(SHAPES)}), its side, and its box in steps of {BOX_STEP}."
+        )
+    return "\n".join(lines)
