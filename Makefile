@@ -26,7 +26,8 @@ gpu: .venv/dev
 	$(BIN)/pip install --quiet --editable ".[bench]"
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/test_fused_titans_hrr.py tests/test_scan_titans_hrr.py -n 8 -k "not compiles"
 	$(BIN)/norn bench kernel --device cuda --json results/bench-kernel-gpu.json
-	$(BIN)/norn bench model --preset v20-5b --device cuda --rounds 3 --json results/bench-model-gpu.json
+	$(BIN)/norn bench model --preset v20-5b --device cuda --rounds 3 --sections short,long,batch,nf4 \
+		--json results/bench-model-gpu.json
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -14,6 +14,7 @@ from .configuration_norn import NornConfig
 from .linear_norn import linear
 from .positions_norn import BLOCK, EMPTY, POSITION_RANGE, Bank, Layout, Step, as_bias, host_can_read
 from .scorer_norn import SlotScorer
+from .softmax_norn import Part, attend
 
 
 class Entries(NamedTuple):
@@ -50,62 +51,6 @@ class Entries(NamedTuple):
         shape = (*self.keys.shape[:2], count, self.keys.shape[-1])
         zeros = self.keys.new_zeros(()).expand(shape)
         return Entries(zeros, zeros, self.priority.new_full((), EMPTY).expand(shape[:3]))
-
-
-class Part(NamedTuple):
-    """One set of keys, with the queries rotated as that set needs."""
-
-    queries: Tensor  # [B, H * G, C, D]
-    keys: Tensor  # [B, H, N, D]
-    values: Tensor
-    bias: Tensor  # [B, H or 1, C, N]
-
-
-def attend(window: Part, bank: Part | None, dropout: float = 0.0) -> Tensor:
-    """One softmax over both parts, [B, H * G, C, D]."""
-    q, k, v, bias = _grouped(window)
-    scale, width = q.shape[-1] ** -0.5, q.shape[-1]
-    if bank is None:
-        out = F.scaled_dot_product_attention(q, k, v, bias, dropout)
-    elif _can_merge(q) and not (dropout or q.requires_grad or k.requires_grad or v.requires_grad):
-        near, near_mass = _attend_with_mass(q, k, v, bias)
-        far, far_mass = _attend_with_mass(*_grouped(bank))
-        out = near.lerp(far, (far_mass - near_mass).sigmoid().to(near.dtype)[..., None])
-    else:
-        # The fused kernels give no gradient for the mass. At twice the width, each key meets only its own rotation.
-        far_q, far_k, far_v, far_bias = _grouped(bank)
-        keys = torch.cat([F.pad(k, (0, width)), F.pad(far_k, (width, 0))], 2)
-        values = F.pad(torch.cat([v, far_v], 2), (0, width))
-        queries, bias = torch.cat([q, far_q], 3), torch.cat([bias.expand(*far_bias.shape[:3], -1), far_bias], 3)
-        out = F.scaled_dot_product_attention(queries, keys, values, bias, dropout, scale=scale)[..., :width]
-    return out.reshape(window.queries.shape)
-
-
-def _grouped(part: Part) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Views in which a group of query heads shares its keys and its bias without a copy."""
-    q, k, v, bias = part
-    (rows, heads, count, width), length = k.shape, q.shape[2]
-    if bias.dtype != q.dtype:  # under autocast
-        bias = bias.clamp(min=torch.finfo(q.dtype).min / 2).to(q.dtype)
-    if length == 1:  # the query heads pose as tokens, so that the keys are read once
-        return q.reshape(rows, heads, -1, width), k, v, bias
-    q = q.reshape(rows * heads, -1, length, width)
-    k, v = (tensor.reshape(rows * heads, 1, count, width).expand(-1, q.shape[1], -1, -1) for tensor in (k, v))
-    return q, k, v, bias.expand(-1, heads, -1, -1).reshape(rows * heads, 1, length, count)
-
-
-def _can_merge(q: Tensor) -> bool:
-    return q.is_cpu or (q.is_cuda and q.shape[-1] % 8 == 0 and q.dtype != torch.float64)
-
-
-def _attend_with_mass(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """SDPA's own kernels, called directly for the log-sum-exp that the public function drops."""
-    if q.is_cpu:
-        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias)
-    count = k.shape[2]
-    aligned = F.pad(bias, (0, 16 - count % 16))[..., :count].expand(*q.shape[:3], count)
-    out, mass, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, aligned, True)
-    return out, mass[..., : q.shape[2]]
 
 
 class NornRMSNorm(nn.Module):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from torch import Tensor
 from transformers import Cache
 
 from .attention_norn import Entries
+from .files_norn import staged_file
 from .memory_layer import MemoryState
 from .positions_norn import EMPTY, POSITION_RANGE
 
@@ -240,15 +240,8 @@ class NornCache(Cache):
 
 def write_tensors(path: str | os.PathLike, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     """Writes a safetensors file, whole or not at all."""
-    path = Path(path).resolve()
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"could not write {path}: there is no folder {path.parent}")
-    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as scratch:
-        partial = Path(scratch, "partial")
-        try:
+    try:
+        with staged_file(path) as partial:
             save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, partial, metadata)
-        except SafetensorError as error:
-            raise OSError(f"could not write {path}: {error}") from None
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
+    except SafetensorError as error:
+        raise OSError(f"could not write {path}: {error}") from None

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from . import bench, chat, convert, duet, eval, inspection, push, serve, train, vision
+from . import bench, chat, convert, duet, eval, inspection, plot, push, serve, train, vision
 
 EXTRAS = {
     "PIL": "vision",
@@ -39,6 +39,7 @@ app.command()(push.push)
 app.command()(serve.serve)
 app.command()(inspection.inspect)
 app.command()(duet.duet)
+app.command()(plot.plot)
 app.add_typer(train.app, name="train")
 app.add_typer(eval.app, name="eval")
 app.add_typer(bench.app, name="bench")

@@ -1,8 +1,9 @@
 """Single files that commands write: checked before the work starts, and written whole or not at all."""
 
 import os
-import tempfile
 from pathlib import Path
+
+from ..files_norn import staged_file
 
 
 def check_output(path: Path, overwrite: bool) -> None:
@@ -17,8 +18,5 @@ def check_output(path: Path, overwrite: bool) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    path = path.resolve()
-    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as scratch:
-        partial = Path(scratch, "partial")
+    with staged_file(path) as partial:
         partial.write_text(text, encoding="utf-8")
-        partial.replace(path)

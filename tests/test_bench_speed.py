@@ -89,6 +89,13 @@ def test_bench_model_adds_sections_to_one_file(folders, tmp_path):
     assert path.with_suffix(".png").exists()
 
 
+def test_batches_and_training_steps_are_timed_for_both_models(folders, monkeypatch):
+    monkeypatch.setattr(model, "TRAINED_LENGTHS", (20, 40))
+    output = norn_bench("model", *folders, "--sections", "rows,training", "--tokens", 1)
+    for measure in ("prefill in a batch", "decode in a batch", "training step"):
+        assert f"{measure}, norn against donor" in output
+
+
 def test_decoding_again_continues_the_same_greedy_sequence(pair):
     for built in pair:
         stream = Stream(built, 20)

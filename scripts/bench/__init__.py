@@ -9,7 +9,7 @@ from ..tasks import tasks
 
 app = typer.Typer(no_args_is_help=True)
 
-SECTIONS = ("short", "long", "batch", "nf4", "llama.cpp")
+SECTIONS = ("short", "long", "batch", "nf4", "rows", "training", "llama.cpp")
 
 Rounds = Annotated[int, typer.Option(min=1, help="Turns that each contender takes; slow measurements take fewer.")]
 Compile = Annotated[bool, typer.Option("--compile/--no-compile", help="Also time the contenders that torch.compile.")]

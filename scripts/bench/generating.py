@@ -28,16 +28,13 @@ class _Clock(LogitsProcessor):
 
 
 class Stream:
-    def __init__(self, model: Any, length: int) -> None:
+    def __init__(self, model: Any, length: int, rows: int = 1) -> None:
         self.model, self.length = model, length
-        self.ids = self._random_ids(length)
+        seeded = torch.Generator().manual_seed(0)
+        self.ids = torch.randint(model.config.vocab_size, (rows, length), generator=seeded).to(model.device)
         self.cache: Any = None
         self.options: dict[str, Any] = {}
         self.first_step_logits = torch.empty(0)
-
-    def _random_ids(self, length: int) -> Tensor:
-        ids = torch.randint(self.model.config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
-        return ids.to(self.model.device)
 
     def _generate(self, new_tokens: int, **options: Any) -> None:
         output = self.model.generate(
@@ -63,6 +60,13 @@ class Stream:
         self._generate(1 + SETTLING_TOKENS + tokens, logits_processor=[clock], **self.options)
         self.first_step_logits = clock.logits
         return (now(self.model.device) - clock.settled) / tokens
+
+    def train(self) -> float:
+        """Seconds for the loss on the prompt, and every weight's gradient."""
+        start = now(self.model.device)
+        self.model(self.ids, labels=self.ids, use_cache=False).loss.backward()
+        self.model.zero_grad()
+        return now(self.model.device) - start
 
     def compiled(self, calls: int, tokens: int) -> "Stream":
         """A copy that decodes through torch.compile, with a static cache that has room for `calls` of `decode`."""

@@ -1,6 +1,6 @@
 """Times a Norn model beside its donor through plain `generate`. Each section yields rows of one contender's time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +15,9 @@ TOLERANCE = 0.25  # of logits; a trained memory and half precision move them a l
 BATCH_LENGTH = 32768
 CPU_MEMORY = 16 * 2**30  # the memory that the largest batch must fit, where there is no GPU to ask
 FLAT_FROM = 4096
+ROWS = 8
+TRAINED_LENGTHS = (200, 2000)
+MEASURES = ("prefill", "decode", "prefill in a batch", "decode in a batch", "training step")
 
 Row = dict[str, Any]
 Streams = dict[tuple[str, int], Stream]  # by contender and prompt length
@@ -43,7 +46,9 @@ def check_outputs(pair: Pair) -> Row:
     return _agreement("Norn's and the donor's logits inside the window", *(model(ids).logits for model in pair))
 
 
-def _timed(measure: str, timers: dict[tuple[str, int], Callable[[], float]], rounds: int, **limit: float) -> list[Row]:
+def _timed(
+    measure: str, timers: Mapping[tuple[str, int], Callable[[], float]], rounds: int, **limit: float
+) -> list[Row]:
     times = take_turns(timers, rounds, **limit)
     return [{"measure": measure, "contender": name, "length": length, **time} for (name, length), time in times.items()]
 
@@ -136,7 +141,23 @@ def batch(pair: Pair, plan: Plan) -> Iterator[Row]:
         yield {"measure": "largest batch", "contender": name, "length": BATCH_LENGTH, "rows": rows, "bytes": sizes}
 
 
-SECTIONS = {"short": short, "long": long, "batch": batch, "nf4": short}
+def rows_together(pair: Pair, plan: Plan) -> Iterator[Row]:
+    """The short prompt in several rows at once. Rates are those of each row."""
+    _warm_up(pair)
+    streams = {(name, SHORT_PROMPT): Stream(model, SHORT_PROMPT, ROWS) for name, model in pair._asdict().items()}
+    yield from _timed("prefill in a batch", {key: stream.prefill for key, stream in streams.items()}, plan.rounds)
+    yield from (row | {"measure": "decode in a batch"} for row in _decode(streams, plan))
+
+
+def training(pair: Pair, plan: Plan) -> Iterator[Row]:
+    for model in pair:
+        Stream(model, 2).train()
+    for length in TRAINED_LENGTHS:
+        timers = {(name, length): Stream(model, length).train for name, model in pair._asdict().items()}
+        yield from _timed("training step", timers, plan.rounds)
+
+
+SECTIONS = {"short": short, "long": long, "batch": batch, "nf4": short, "rows": rows_together, "training": training}
 
 
 def seconds_by_length(rows: Sequence[Row], measure: str) -> dict[str, dict[int, float]]:
@@ -157,7 +178,7 @@ def overtakes_at(speedups: dict[int, float]) -> int | None:
 
 def summarise(rows: Sequence[Row]) -> dict[str, Any]:
     comparisons, spreads = [], []
-    for measure in ("prefill", "decode"):
+    for measure in MEASURES:
         curves = seconds_by_length(rows, measure)
         for name, ours in curves.items():
             if not name.startswith("norn"):
@@ -178,7 +199,7 @@ def describe(row: Row) -> str:
     if row["measure"] == "agreement":
         return f"{row['section']}: {row['of']} agree to {row['relative_error']:.1e}"
     if "seconds" in row:
-        figure = f"{(row['length'] if row['measure'] == 'prefill' else 1) / row['seconds']:.1f} tokens/s"
+        figure = f"{(1 if row['measure'].startswith('decode') else row['length']) / row['seconds']:.1f} tokens/s"
     else:
         figure = row.get("not_measured") or f"{row['rows']} rows (counted)"
     note = f" ({row['cache']})" if "cache" in row else ""

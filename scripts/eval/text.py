@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from ...cache_norn import NornCache
+from ...cache_norn import NornCache, write_tensors
 from .arms import Arms
 from .choices import SWAPS
 from .documents import Corpus
@@ -81,8 +81,7 @@ def reference(arms: Arms, name: str, pair: Pair, record: Record) -> Tensor:
     file = record.scratch() / f"{digest([arms.identities[name], pair.name, pair.starts, arms.dtype])}.safetensors"
     if not file.exists():
         note(f"{name} as the reference, {pair.source}, {pair.name}")
-        save_file(hidden_states(arms, arms.model(name, quantised=False), [name], pair), file.with_suffix(".partial"))
-        file.with_suffix(".partial").replace(file)
+        write_tensors(file, hidden_states(arms, arms.model(name, quantised=False), [name], pair), {})
     return load_file(file)[name]
 
 

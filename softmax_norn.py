@@ -1,0 +1,92 @@
+"""One softmax over two sets of keys, each with its own rotation of the queries, on fused attention kernels.
+
+Shapes as in attention_norn.py.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Part(NamedTuple):
+    """One set of keys, with the queries rotated as that set needs."""
+
+    queries: Tensor  # [B, H * G, C, D]
+    keys: Tensor  # [B, H, N, D]
+    values: Tensor
+    bias: Tensor  # [B, H or 1, C, N]
+
+
+def attend(window: Part, bank: Part | None, dropout: float = 0.0) -> Tensor:
+    """One softmax over both parts, [B, H * G, C, D]."""
+    q, k, v, bias = _grouped(window)
+    scale, width = q.shape[-1] ** -0.5, q.shape[-1]
+    if bank is None:
+        out = F.scaled_dot_product_attention(q, k, v, bias, dropout)
+    elif _can_merge(q) and not (dropout or q.requires_grad or k.requires_grad or v.requires_grad):
+        out = _merge((q, k, v, bias), _grouped(bank))[0]
+    elif q.is_cpu and not dropout:
+        out = _MergedOnCpu.apply(q, k, v, bias, *_grouped(bank))
+    else:
+        # One call that works anywhere: at twice the width, each key meets only its own rotation.
+        far_q, far_k, far_v, far_bias = _grouped(bank)
+        keys = torch.cat([F.pad(k, (0, width)), F.pad(far_k, (width, 0))], 2)
+        values = F.pad(torch.cat([v, far_v], 2), (0, width))
+        queries, bias = torch.cat([q, far_q], 3), torch.cat([bias.expand(*far_bias.shape[:3], -1), far_bias], 3)
+        out = F.scaled_dot_product_attention(queries, keys, values, bias, dropout, scale=scale)[..., :width]
+    return out.reshape(window.queries.shape)
+
+
+def _grouped(part: Part) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Views in which a group of query heads shares its keys and its bias without a copy."""
+    q, k, v, bias = part
+    (rows, heads, count, width), length = k.shape, q.shape[2]
+    if bias.dtype != q.dtype:  # under autocast
+        bias = bias.clamp(min=torch.finfo(q.dtype).min / 2).to(q.dtype)
+    if length == 1:  # the query heads pose as tokens, so that the keys are read once
+        return q.reshape(rows, heads, -1, width), k, v, bias
+    q = q.reshape(rows * heads, -1, length, width)
+    k, v = (tensor.reshape(rows * heads, 1, count, width).expand(-1, q.shape[1], -1, -1) for tensor in (k, v))
+    return q, k, v, bias.expand(-1, heads, -1, -1).reshape(rows * heads, 1, length, count)
+
+
+def _can_merge(q: Tensor) -> bool:
+    return q.is_cpu or (q.is_cuda and q.shape[-1] % 8 == 0 and q.dtype != torch.float64)
+
+
+def _merge(window: tuple[Tensor, ...], bank: tuple[Tensor, ...]) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, and the log of each part's mass."""
+    (near, near_mass), (far, far_mass) = _attend_with_mass(*window), _attend_with_mass(*bank)
+    return near.lerp(far, (far_mass - near_mass).sigmoid().to(near.dtype)[..., None]), near_mass, far_mass
+
+
+class _MergedOnCpu(torch.autograd.Function):
+    """Given the merged output and mass, the kernel's own backward pass gives each part's exact gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, *parts: Tensor) -> Tensor:
+        out, near_mass, far_mass = _merge(parts[:4], parts[4:])
+        ctx.save_for_backward(out, near_mass.logaddexp(far_mass), *parts)
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        out, mass, *parts = ctx.saved_tensors
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        near, far = (
+            kernel(d_out, q, k, v, out, mass, 0.0, False, attn_mask=bias) for q, k, v, bias in (parts[:4], parts[4:])
+        )
+        return *near, None, *far, None
+
+
+def _attend_with_mass(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """SDPA's own kernels, called directly for the log-sum-exp that the public function drops."""
+    if q.is_cpu:
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias)
+    count = k.shape[2]
+    aligned = F.pad(bias, (0, 16 - count % 16))[..., :count].expand(*q.shape[:3], count)
+    out, mass, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, aligned, True)
+    return out, mass[..., : q.shape[2]]
