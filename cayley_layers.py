@@ -21,11 +21,9 @@ def cayley_update(q: Tensor, k: Tensor, v: Tensor, g: Tensor, h: Tensor) -> Upda
     a, b = g / 2, h / 2
     both, left, right = a * b, 1 - a * vk, 1 - b * vk
     scale = 2 / (left * right - both * vv * kk)
-    from_v, from_k = (
-        scale * torch.cat([both * kk, a * right], 2),
-        scale * torch.cat([b * left, both * vv], 2),
-    )  # M's rows
-    return Update(unit(q), keys, from_v * v + from_k * k, -torch.cat([from_v, from_k], 3))
+    top = scale * torch.cat([both * kk, a * right], 2)  # the rows of M
+    bottom = scale * torch.cat([b * left, both * vv], 2)
+    return Update(unit(q), keys, values=top * v + bottom * k, erasure=-torch.cat([top, bottom], 3))
 
 
 class RotationMemory(LowRankMemory):

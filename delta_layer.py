@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .configuration_norn import NornConfig
-from .low_rank_layer import LowRankMemory, unit
+from .low_rank_layer import SOFTNESS, LowRankMemory, unit
 from .scan_low_rank import Update
 
 FEATURES = ("quad2", "none", "rand_linear")
@@ -49,10 +49,7 @@ class DeltaMemory(LowRankMemory):
         if self.feature_kind == "none":
             return x
         table = _feature_table(self.feature_kind, self.width, self.key_width, x.device)
-        if self.feature_kind == "rand_linear":
-            return unit(x @ table)
-        first, second = table[:, None, None].expand(-1, *x.shape[:2], -1)
-        return unit(torch.cat([x, (x * self.width**0.5).gather(2, first) * x.gather(2, second)], 2))
+        return unit(x @ table) if self.feature_kind == "rand_linear" else _quad2(x, table)
 
     def update(self, q: Tensor, k: Tensor, v: Tensor, strength: Tensor) -> Update:
         return Update(self.features(q), self.features(k).unsqueeze(2), strength * v.unsqueeze(2), strength)
@@ -82,6 +79,15 @@ def gated_delta_kernel(update: Update, retention: Tensor, state: Tensor, dtype: 
     return torch.cat([query[:, :1] @ state, reads[:, :-1, 0].float()], 1), last.squeeze(1)
 
 
+def _quad2(x: Tensor, pairs: Tensor) -> Tensor:
+    """unit([x; sqrt(D) x_i x_j]). The length is worked out from `x`, which saves most passes over the wide result."""
+    other = F.pad(x * x.shape[-1] ** 0.5, (0, 1), value=1.0)
+    paired = x.new_zeros(x.shape[-1], other.shape[-1]).index_put_(tuple(pairs), x.new_ones(()))
+    squared_length = (x.square() @ paired * other.square()).sum(-1, keepdim=True)
+    first, second = pairs[:, None, None].expand(-1, *x.shape[:2], -1)
+    return (x * (squared_length + SOFTNESS).rsqrt()).gather(2, first) * other.gather(2, second)
+
+
 def _most_features(width: int) -> int:
     return width * (width + 1) // 2  # the entries, and every pair of them
 
@@ -94,7 +100,7 @@ def _feature_table(kind: str, width: int, size: int, device: torch.device) -> Te
 @cache
 @torch.inference_mode(False)  # autograd may use it later
 def _draw_table(kind: str, width: int, size: int, device: torch.device) -> Tensor:
-    """Pairs i < j [2, size - width], or signs [width, size].
+    """Signs [width, size], or pairs i < j [2, size], in which a j of `width` stands for a factor of 1.
 
     The table is part of the format, and no file holds it: Python keeps the sequence of a seeded `random()` fixed.
     """
@@ -103,4 +109,4 @@ def _draw_table(kind: str, width: int, size: int, device: torch.device) -> Tenso
         signs = [[1 if draw() < 0.5 else -1 for _ in range(size)] for _ in range(width)]
         return torch.tensor(signs, dtype=torch.float32, device=device)
     pairs = sorted(combinations(range(width), 2), key=lambda _: draw())[: size - width]
-    return torch.tensor(pairs, device=device).T.contiguous()
+    return torch.tensor([*((i, width) for i in range(width)), *pairs], device=device).T.contiguous()

@@ -10,6 +10,7 @@ The read is query S_t, or query S_{t-1} with `read_first`. If the values and the
 reads hold each number as two neighbouring reals, so every large product is real. N stands for rows times heads.
 """
 
+from functools import partial, reduce
 from typing import NamedTuple
 
 import torch
@@ -51,19 +52,18 @@ def step(update: Update, retention: Tensor, state: Tensor, read_first: bool, in_
 def chunked(update: Update, retention: Tensor, state: Tensor, read_first: bool) -> tuple[Tensor, Tensor]:
     """In a chunk, each write depends on the earlier ones linearly, so one triangular solve finds them all."""
     rank, reads = update.keys.shape[2], []
+    solve = partial(torch.linalg.solve_triangular, upper=False, unitriangular=True)
     for query, keys, values, erasure, decay in chunks_with_decay(retention, *update):
-        keys, tokens = keys.flatten(1, 2), (-1, rank)  # [N, C R, K]
+        keys = keys.flatten(1, 2)  # [N, C R, K]
         # What is left of the entering state, and of each write, in the C + 1 states.
         entering, writes = decay[..., :1], decay[..., 1:]
         earlier = writes[:, 1:].tril(-1).repeat_interleave(rank, 2)
         writes = writes.repeat_interleave(rank, 2)
 
-        overlaps = _erased(erasure, keys.bmm(keys.mT).unflatten(1, tokens) * earlier.unsqueeze(2))
-        held = _as_numbers(keys.bmm(state).unflatten(1, tokens) * entering[:, 1:, None], values.dtype)
-        wanted = (values - _erased(erasure, held)).flatten(1, 2)
-        written = _as_reals(
-            torch.linalg.solve_triangular(overlaps.flatten(1, 2), wanted, upper=False, unitriangular=True)
-        )
+        overlaps = _erased(erasure, keys.bmm(keys.mT).unflatten(1, (-1, rank)) * earlier.unsqueeze(2))
+        held = _as_numbers(keys.bmm(state).unflatten(1, (-1, rank)) * entering[:, 1:, None], values.dtype)
+        wanted = values - _erased(erasure, held)
+        written = _as_reals(solve(overlaps.flatten(1, 2), wanted.flatten(1, 2)))  # (I + overlaps) written = wanted
 
         seen = slice(None, -1) if read_first else slice(1, None)
         reads.append((query.bmm(state) * entering[:, seen]).baddbmm_(query.bmm(keys.mT) * writes[:, seen], written))
@@ -73,8 +73,9 @@ def chunked(update: Update, retention: Tensor, state: Tensor, read_first: bool) 
 
 def _erased(erasure: Tensor, held: Tensor) -> Tensor:
     """`erasure @ held` for [N, T, R, X]. BLAS is slow at so many products so small."""
-    first, *others = zip(erasure.split(1, 3), held.split(1, 2), strict=True) if held.shape[2] > 1 else [(erasure, held)]
-    return sum((column * row for column, row in others), first[0] * first[1])
+    if held.shape[2] == 1:
+        return erasure * held
+    return reduce(torch.add, map(torch.mul, erasure.split(1, 3), held.split(1, 2)))
 
 
 def _as_numbers(reals: Tensor, dtype: torch.dtype) -> Tensor:

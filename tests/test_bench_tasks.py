@@ -14,7 +14,7 @@ from norn.scripts.tasks.problems import Characters
 from norn.scripts.tasks.protocol import compare
 from norn.scripts.tasks.record import Record
 from norn.scripts.tasks.settings import QUARTER, QUICK, SETTINGS, SMALL
-from norn.scripts.tasks.summary import COSTS, summarise
+from norn.scripts.tasks.summary import COSTS, TIMES, summarise
 from norn.scripts.tasks.training import Run, draw, train
 
 CPU = torch.device("cpu")
@@ -121,7 +121,7 @@ def test_an_arm_s_row_is_the_median_at_the_rate_that_validation_chose():
         checks = [{"sequences": 10, "accuracy": tested, "bits": 1}, {"sequences": 20, "accuracy": validated, "bits": 1}]
         tests = [{"size": 8, "accuracy": tested}, {"size": 64, "accuracy": longer}]
         label = {"task": "length", "arm": "hrr", "rate": rate, "seed": seed, "trained_size": 8}
-        return dict.fromkeys([*COSTS, "seconds", "cpu_seconds"], 0) | label | {"validation": checks, "test": tests}
+        return dict.fromkeys(COSTS + TIMES, 0) | label | {"validation": checks, "test": tests}
 
     runs = [
         run(0.1, 0, 0.5, 1.0, 1.0),

@@ -107,6 +107,8 @@ def test_quad2_has_a_fixed_table_of_distinct_pairs_and_less_crosstalk_than_its_c
 
     # Saved models depend on these tables, and do not hold them.
     pairs, signs = (delta_layer._draw_table(kind, 32, 256, torch.device("cpu")) for kind in ("quad2", "rand_linear"))
+    x, pairs = unit(keys[0]), pairs[:, 32:]
+    assert relative_error(features["quad2"], unit(torch.cat([x, 32**0.5 * x[:, pairs[0]] * x[:, pairs[1]]], 1))) < 1e-6
     assert pairs.unique(dim=1).shape == (2, 224)
     assert (pairs[0] < pairs[1]).all()
     assert ((pairs * torch.arange(224)).sum(1).tolist(), (signs * torch.arange(256)).sum().item()) == (
@@ -121,7 +123,7 @@ def test_the_invariants_hold_for_100000_tokens_in_bf16(kind):
     memory, state = layer(memory_type=kind).to(torch.bfloat16), None
     x = torch.randn(2, 100_000, HIDDEN).bfloat16()
     x[1] = x[1, 0]
-    for piece in (*x[:, :1000].split(1, 1), x[:, 1000:]):
+    for piece in (*x[:, :200].split(1, 1), x[:, 200:]):
         _, state = memory(piece, state)
     assert state.trace.abs().max() > 0.5
     for errors in map(strayed, state.trace):

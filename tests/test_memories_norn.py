@@ -2,6 +2,8 @@
 
 import copy
 import math
+import re
+from pathlib import Path
 
 import bitsandbytes as bnb
 import pytest
@@ -254,6 +256,15 @@ def test_a_converted_model_equals_its_donor_in_the_window_and_uses_its_memory_be
     assert relative_error(logits[:, :32], tiny.donor()(ids[:, :32]).logits) < 1e-4
     memory.out_proj.weight.zero_()
     assert relative_error(model(ids).logits, logits) > 1e-3
+
+
+def test_the_manual_s_fifth_memory_works(monkeypatch):
+    page, names = (Path(__file__).parents[1] / "docs/memories.md").read_text(encoding="utf-8"), {}
+    monkeypatch.setitem(MEMORIES, "additive", None)  # so that it is taken out again
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert names["model"].generate(tiny.ids(5) % 256, max_new_tokens=2).shape == (1, 7)
+    test_the_loop_the_chunks_and_the_steps_agree_gradients_too({"memory_type": "additive"}, monkeypatch)
+    test_skipped_tokens_leave_no_trace({"memory_type": "additive"})
 
 
 @pytest.mark.parametrize(

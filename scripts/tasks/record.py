@@ -9,7 +9,7 @@ from pathlib import Path
 from ..eval.tables import Row, Tables
 from ..outputs import check_output
 from ..results import write_results
-from .summary import summarise
+from .summary import summarise, with_costs_apart
 from .training import Run
 
 
@@ -51,7 +51,7 @@ class Record:
         ]
 
     def tables(self) -> Tables:
-        return summarise(self.runs) | self.untrained
+        return with_costs_apart(summarise(self.runs)) | self.untrained
 
     def add(self, *runs: Row, **untrained: list[Row]) -> None:
         self._read()  # another command may have added to the file meanwhile

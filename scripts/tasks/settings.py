@@ -51,7 +51,7 @@ LANGUAGE = Shape(256, 4, 16, memory_layers=(1, 3), matrix_heads=(4, 32, 256), hr
 SMALL_LANGUAGE = Shape(64, 2, 16, memory_layers=(1,), matrix_heads=(1, 32, 256), hrr_heads=(1, 32, 16))
 # Copying takes two memories in turn: one to skip the blanks, and one to look up what came next.
 QUARTER_COPYING = QUARTER._replace(memory_layers=(0, 1), matrix_heads=(2, 8, 32), hrr_heads=(2, 16, 8))
-COPYING = SYNTHETIC._replace(memory_layers=(0, 1), matrix_heads=(2, 16, 64), hrr_heads=(2, 32, 16))
+COPYING = SYNTHETIC._replace(memory_layers=(0, 1), matrix_heads=(2, 32, 64), hrr_heads=(2, 32, 16))
 
 INDUCTION = Induction(trained_sizes=(64, 128, 256), tested_sizes=(64, 128, 256))
 LENGTH = Induction(trained_sizes=(64,), tested_sizes=(64, 128, 256, 512))
@@ -60,17 +60,17 @@ QUICK = {
     "recall": Plan(Recall(32, 128), QUARTER, 200, 8, arms=tuple(ARMS)),
     "induction": Plan(INDUCTION, QUARTER, 120, 6, test_rows=64),
     "length": Plan(LENGTH, QUARTER, 160, 8, test_rows=64),
-    "copy": Plan(SelectiveCopy(4), QUARTER_COPYING, 200, 16),
-    "spaced-copy": Plan(SelectiveCopy(4, evenly_spaced=True), QUARTER_COPYING, 100, 16),
+    "copy": Plan(SelectiveCopy(4), QUARTER_COPYING, 200, 32, rates=(2e-3, 4e-3)),
+    "spaced-copy": Plan(SelectiveCopy(4, evenly_spaced=True), QUARTER_COPYING, 120, 32, rates=(2e-3, 4e-3)),
     "characters": Plan(Characters(64), QUARTER._replace(memory_layers=(1,)), 200, 8, test_rows=256),
 }
 SMALL = {
     "recall": Plan(Recall(128, 512), SYNTHETIC, 500, 8, rates=(3e-3, 6e-3), arms=tuple(ARMS)),
     "induction": Plan(INDUCTION, SYNTHETIC, 200, 8),
     "length": Plan(LENGTH, SYNTHETIC, 200, 8),
-    "copy": Plan(SelectiveCopy(16), COPYING, 2000, 16),
-    "spaced-copy": Plan(SelectiveCopy(16, evenly_spaced=True), COPYING, 500, 16),
-    "characters": Plan(Characters(256), SMALL_LANGUAGE, 600, 4),
+    "copy": Plan(SelectiveCopy(16), COPYING, 4000, 16, rates=(1.5e-3, 3e-3)),
+    "spaced-copy": Plan(SelectiveCopy(16, evenly_spaced=True), COPYING, 1000, 16, rates=(1.5e-3, 3e-3)),
+    "characters": Plan(Characters(256), SMALL_LANGUAGE, 600, 4, rates=(3e-3, 6e-3)),
 }
 _RECIPE: dict[str, Any] = {"rows": 64, "rates": (1e-3, 2e-3), "test_rows": 2048}
 PUBLISHED = {name: plan._replace(steps=20_000, **_RECIPE) for name, plan in SMALL.items()} | {

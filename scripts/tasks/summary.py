@@ -8,6 +8,7 @@ from .arms import ARMS
 
 SOLVED = 0.9
 COSTS = ("parameters", "flops_a_token", "activation_bytes_a_token", "state_bytes", "memory_floats")
+TIMES = ("seconds", "cpu_seconds")
 
 
 def best_rate(runs: list[Row]) -> float:
@@ -26,6 +27,15 @@ def summarise(runs: list[Row]) -> Tables:
         key["task"]: sorted(map(_row, by_arm(rows).values()), key=lambda row: order.get(row["arm"], len(order)))
         for key, rows in grouped(runs, "task")
     }
+
+
+def with_costs_apart(tables: Tables) -> Tables:
+    """Two tables a task, which a terminal has room for."""
+    apart = {}
+    for task, rows in tables.items():
+        apart[task] = [{name: row[name] for name in row if name not in COSTS + TIMES} for row in rows]
+        apart[f"{task}: costs"] = [{name: row[name] for name in ("arm", *COSTS, *TIMES)} for row in rows]
+    return apart
 
 
 def _row(runs: list[Row]) -> Row:
@@ -47,7 +57,7 @@ def _row(runs: list[Row]) -> Row:
         row |= {f"at_{size}": round(median(test[size]["accuracy"] for test in tests), 4) for size in tests[0]}
     if longest > trained:
         row["kept"] = _spread([test[longest]["accuracy"] / max(test[trained]["accuracy"], 1e-9) for test in tests])
-    times = {name: round(median(run[name] for run in seeds), 1) for name in ("seconds", "cpu_seconds")}
+    times = {name: round(median(run[name] for run in seeds), 1) for name in TIMES}
     return row | {name: first[name] for name in COSTS} | times
 
 
