@@ -21,7 +21,7 @@ def train_projector(
         list[str] | None, typer.Option(help="Text to put between some pictures and their questions. Repeatable.")
     ] = None,
     align_steps: Annotated[int, typer.Option(min=0, help="Of stage one, which does not run the language model.")] = 300,
-    steps: Annotated[int, typer.Option(min=0, help="Of stage two, through the frozen language model.")] = 120,
+    steps: Annotated[int, typer.Option(min=0, help="Of stage two, through the frozen language model.")] = 100,
     batch: Annotated[int, typer.Option(min=1, help="Pictures a step of stage two.")] = 4,
     rate: Annotated[float, typer.Option("--lr", min=0, help="Peak learning rate of stage two.")] = 1e-4,
     save_weights: Annotated[Path | None, typer.Option(help="Also write the projector alone to this file.")] = None,

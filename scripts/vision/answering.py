@@ -19,7 +19,6 @@ from .alignment import Alignment
 from .examples import WORDINGS, Example
 from .tree import Branch, Filler, answer_logits, grow, read_filler
 
-QUESTIONS = 3  # a picture, at most
 # Chances: that a picture follows its one question, and that it also gets a question about something else;
 PICTURE_LAST, UNRELATED = 0.15, 0.3
 # and that a question stands behind a long text, or follows the answer before it.
@@ -57,7 +56,7 @@ class Lessons:
         return loss
 
     def _branches(self, example: Example, row: int, rng: random.Random) -> list[Branch]:
-        topics = rng.sample(example.topics, min(QUESTIONS, len(example.topics)))
+        topics = rng.sample(example.topics, len(example.topics))
         pairs = [(rng.choice(topic.questions), topic.answer) for topic in topics]
         if rng.random() < PICTURE_LAST:
             return [self._branch([_user(text_part(pairs[0][0]), IMAGE), _assistant(pairs[0][1])], row, far=False)]

@@ -32,7 +32,8 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "no spelling, no space prefix": {"spell": False, "prefix": ""},
     "no spelling, no norm term": {"spell": False, "norm_weight": 0.0},
 }
-ABLATION_STEPS = 150
+ABLATION_STEPS = 100
+SAVE_EVERY = 16  # cases
 
 
 class Extras(NamedTuple):
@@ -94,15 +95,20 @@ class Sitting:
         examples = [case.example for case in self.cases]
         alignment = Alignment(self.model, self.tokenizer, examples, self.features, **ablated)
         note(f"Asking {arm}")
+        unsaved: dict[str, list[Row]] = {}
         for index, case in enumerate(self.cases[:count]):
             if not self.record.lacking([arm], case.name):
                 continue
             tokens = self._tokens(projector, index)
-            row: Row = {"norm": float(tokens.float().norm(dim=-1).mean() / alignment.text_norm)}
+            row: Row = {"norm": round(float(tokens.float().norm(dim=-1).mean() / alignment.text_norm), 4)}
             if case.example.concept:
                 row["correct"] = alignment.names_its_class(index, tokens.float())
             rows = [row, *(self._ask(self._read(self.head, tokens), case.questions) if index < asked else [])]
-            self.record.add(arm, {case.name: [{"case": case.name, **row} for row in rows]})
+            unsaved[case.name] = [{"case": case.name, **row} for row in rows]
+            if index < asked and len(unsaved) == SAVE_EVERY:
+                self.record.add(arm, unsaved)
+                unsaved = {}
+        self.record.add(arm, unsaved)
 
     def answer_far(self, index: int, filler: list[int]) -> None:
         """The harder ways of asking: after a long text, with the picture last, and about something else."""

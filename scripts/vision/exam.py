@@ -1,8 +1,8 @@
 """The cases of `norn eval vision`, how a reply is marked, and the tables."""
 
-import random
+import operator
 import tomllib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import groupby, zip_longest
 from pathlib import Path
 from statistics import fmean
@@ -15,7 +15,6 @@ from .examples import Example, from_scene, read_class_folders
 from .scenes import COLOURS, SHAPES, SIDES, draw_scenes
 
 ASKED = tomllib.loads(Path(__file__).with_name("exam.toml").read_text(encoding="utf-8"))
-SHUFFLES = 100
 
 
 class Question(NamedTuple):
@@ -100,26 +99,23 @@ def plot(tables: Tables, path: Path) -> None:
     figure = Figure((8, 1 + 0.25 * len(rows)), layout="constrained")
     axes, labels = figure.subplots(), [f"{row['arm']}: {row['measure']} ({row['n']})" for row in rows]
     axes.barh(labels, [row["score"]["value"] for row in rows])
-    axes.plot([row["shuffled"] for row in rows], labels, "k|", label="pictures shuffled")
+    axes.plot([row["shuffled"] or float("nan") for row in rows], labels, "k|", label="pictures shuffled")
     axes.set(xlim=(0, 1), xlabel="share right, or mean IoU of boxes")
     figure.legend(loc="outside upper right")
     figure.savefig(path)
 
 
 def _scores(rows: list[Row]) -> Row:
-    """A greedy reply depends only on its picture and question, so shuffling the answers is shuffling the pictures."""
+    """A greedy reply depends only on its picture and question, so all shuffles of the pictures are scored at once."""
     boxes = rows[0]["measure"] == "box"
-    score: Callable[[Any, Any], float] = _overlap if boxes else lambda choice, answer: choice == answer
+    score = _overlap if boxes else operator.eq
     marked = [{"case": index, "correct": score(row["choice"], row["answer"])} for index, row in enumerate(rows)]
-    rng, shuffled = random.Random(0), None
-    if not rows[0]["measure"].startswith("unrelated"):
-        pairs = (pair for _ in range(SHUFFLES) for pair in zip(rows, rng.sample(rows, len(rows)), strict=True))
-        shuffled = round(fmean(score(one["choice"], other["answer"]) for one, other in pairs), 4)
+    shuffled = round(fmean(score(one["choice"], other["answer"]) for one in rows for other in rows), 4)
     estimate = bootstrap(lambda mean: mean, "correct", marked) if boxes else accuracy(marked)["accuracy"]
-    return {"n": len(rows), "score": estimate, "shuffled": shuffled}
+    return {"n": len(rows), "score": estimate, "shuffled": None if "unrelated" in rows[0]["measure"] else shuffled}
 
 
-def _overlap(choice: list[int] | None, answer: list[int]) -> float:
+def _overlap(choice: Any, answer: Any) -> float:
     return Box(*choice).iou(Box(*answer)) if choice else 0
 
 

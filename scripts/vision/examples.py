@@ -57,8 +57,9 @@ def read_class_folders(folder: Path) -> list[Example]:
 def from_scene(scene: Scene) -> Example:
     box = Box(*((edge + BOX_STEP // 2 - 1) // BOX_STEP * BOX_STEP or BOX_STEP for edge in scene.box))
     facts = {**scene._asdict(), "box": box, "name": _with_article(f"{scene.colour} {scene.shape}")}
-    topics = [_topic(kind, **facts) for kind in ("naming", "colour", "shape", "side", "box")]
-    return Example(scene.draw, topics, caption=WORDINGS["scene"].format(**facts))
+    naming, looks, where = (_topic(kind, **facts) for kind in ("naming", "looks", "box"))
+    topics = [Topic(naming.questions + looks.questions, looks.answer), where]
+    return Example(scene.draw, topics, caption=f"{looks.answer} {where.answer} {looks.answer}")
 
 
 def _from_record(record: Record, folder: Path) -> Example:
