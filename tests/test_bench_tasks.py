@@ -1,6 +1,8 @@
 """`norn bench tasks`: the tasks ask what they should, the comparison is fair, and a run resumes."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -134,6 +136,14 @@ def test_an_arm_s_row_is_the_median_at_the_rate_that_validation_chose():
     assert (row["accuracy"], row["kept"]["value"]) == ({"value": 0.8, "low": 0.2, "high": 0.95}, 0.5)
 
 
+def test_the_manual_s_example_runs(tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[1] / "docs/tasks.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(QUICK, "recall", BRIEF._replace(steps=1, rates=(0.01,)))
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1].replace("seeds=3", "seeds=1"), {})
+    assert "'arm': 'delta-wide'" in capsys.readouterr().out
+
+
 def test_an_arm_can_bring_its_optimizer(tmp_path):
     record, arms = (
         Record(tmp_path / "out.json"),
@@ -155,7 +165,7 @@ def test_the_command_writes_a_file_and_a_plot_and_adds_to_them(tmp_path, monkeyp
     stored = json.loads(path.read_text())
     assert stored["runs"][:9] == first
     assert [(run["arm"], run["seed"]) for run in stored["runs"][9:]] == [("verace", 0), ("verace", 0), ("verace", 1)]
-    assert all(name in output for name in ("characters", "verace", "kept", "norm_drift"))
+    assert all(name in output for name in ("characters", "verace", "at_512", "norm_drift"))
     assert sorted(file.name for file in path.parent.iterdir()) == ["tasks.json", "tasks.png"]
     with pytest.raises(ValueError, match="another --setting, --steps or --text"):
         bench("--tasks", "recall", "--arms", "window", "--json", path)

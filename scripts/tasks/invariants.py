@@ -6,6 +6,7 @@ from torch import Tensor
 from ...cache_norn import NornCache
 from ...configuration_norn import NornConfig
 from ...modeling_norn import PREFILL_CHUNK, NornModel
+from ...scan_low_rank import Update, step
 from ..eval.tables import Row
 
 TOKENS = 100_000
@@ -38,16 +39,25 @@ def strayed(trace: Tensor) -> Row:
     return {"norm_drift": float(f"{drift.abs().max():.2g}"), "unitarity_error": float(f"{error.max():.2g}")}
 
 
+def _solve_by_steps(update: Update, retention: Tensor, state: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The state's arithmetic in decoding, without the cost of a call to the model for every token."""
+    tokens = zip(*(x.split(1, 1) for x in (*update, retention)), strict=True)
+    reads = [step(Update(*token), kept, state, read_first=False, in_place=True)[0] for *token, kept in tokens]
+    return torch.cat(reads, 1), state
+
+
 @torch.inference_mode()
 def measure_invariants(device: torch.device, tokens: int | None = None) -> list[Row]:
     torch.manual_seed(0)
     model = NornModel(NornConfig(**VERACE)).to(device, torch.bfloat16).eval()
-    ids = torch.randint(VERACE["vocab_size"], (len(INPUTS), tokens or TOKENS), device=device)
+    ids = torch.randint(model.config.vocab_size, (len(INPUTS), tokens or TOKENS), device=device)
     ids[1] = ids[1, 0]
     table = []
-    for path, size in (("chunked", PREFILL_CHUNK), ("token by token", 1)):
+    for path in ("chunked", "step"):
+        if path == "step":
+            model.layers[0].memory.solve = model.layers[0].second_memory.solve = _solve_by_steps
         cache = NornCache()
-        for piece in ids.split(size, 1):
+        for piece in ids.split(PREFILL_CHUNK, 1):
             model(piece, cache=cache)
         for memory, part in (("rotation", "memory"), ("unitary", "second_memory")):
             for name, trace in zip(INPUTS, cache.tensors()[f"layers.0.{part}.trace"], strict=True):

@@ -1,6 +1,7 @@
 """One figure: recall against state, how soon it is learned, accuracy against length, and every task's result."""
 
 from pathlib import Path
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -11,14 +12,16 @@ from .arms import ARMS
 from .summary import summarise
 
 MARKERS = "osD^vP*X<>"
+SHARES = (-0.04, 1.04)
 
 
 def plot(runs: list[Row], path: Path) -> None:
-    tables = summarise(runs)
+    if not (tables := summarise(runs)):
+        return
     names = sorted({run["arm"] for run in runs}, key=lambda name: [*ARMS, name].index(name))
     # An ablation has its memory's colour and a marker of its own.
     families = list(dict.fromkeys(name.split("-")[0] for name in (*ARMS, *names)))
-    styles = {}
+    styles: dict[str, Row] = {}
     for index, family in enumerate(families):
         members = [name for name in dict.fromkeys([*ARMS, *names]) if name.split("-")[0] == family]
         for place, name in enumerate(members):
@@ -37,11 +40,12 @@ def plot(runs: list[Row], path: Path) -> None:
         for row in tables[task]:
             draw(panel, row, first[row["arm"]], styles[row["arm"]])
         panel.grid(alpha=0.25)
-    figure.legend(handles=[Line2D([], [], label=name, **styles[name]) for name in names], loc="outside right upper")
+    handles = [Line2D([], [], label=name, **styles[name]) for name in names]
+    figure.legend(handles=handles, loc="outside right upper")  # type: ignore[call-overload]  # the stubs lack it
     figure.savefig(path, dpi=100)
 
 
-def _median_and_range(panel: Axes, x: object, figures: Row, style: Row) -> None:
+def _median_and_range(panel: Axes, x: Any, figures: Row, style: Row) -> None:
     value = figures["value"]
     reach = [[value - figures.get("low", value)], [figures.get("high", value) - value]]
     panel.errorbar([x], [value], reach, markersize=7, **style)
@@ -49,25 +53,30 @@ def _median_and_range(panel: Axes, x: object, figures: Row, style: Row) -> None:
 
 def _against_state(panel: Axes, row: Row, run: Row, style: Row) -> None:
     _median_and_range(panel, row["state_bytes"], row["accuracy"], style)
-    panel.set(xscale="log", xlabel="state bytes", ylabel=f"accuracy at {run['trained_size']} pairs", ylim=(-0.04, 1.04))
+    panel.set_xscale("log", base=2)
+    panel.xaxis.set_major_formatter("{x:,.0f}")
+    panel.set(xlabel="state bytes", ylabel=f"accuracy at {run['trained_size']} pairs", ylim=SHARES)
 
 
 def _learning(panel: Axes, row: Row, run: Row, style: Row) -> None:
     checks = run["validation"]
     panel.plot([check["sequences"] for check in checks], [check["accuracy"] for check in checks], ms=4, **style)
-    panel.set(xlabel="training sequences", ylabel="validation accuracy, first seed", ylim=(-0.04, 1.04))
+    panel.set(xlabel="training sequences", ylabel="validation accuracy, first seed", ylim=SHARES)
 
 
 def _against_length(panel: Axes, row: Row, run: Row, style: Row) -> None:
     sizes = [test["size"] for test in run["test"]]
     panel.plot(sizes, [row[f"at_{size}"] for size in sizes], **style)
-    panel.set(xscale="log", xlabel=f"tokens; trained at {run['trained_size']}", ylabel="accuracy", ylim=(-0.04, 1.04))
+    panel.set(xscale="log", xlabel=f"tokens; trained at {run['trained_size']}", ylabel="accuracy", ylim=SHARES)
     panel.set_xticks(sizes, map(str, sizes))
     panel.minorticks_off()
 
 
 def _results(panel: Axes, row: Row, run: Row, style: Row) -> None:
-    measure = "bits" if "bits" in row else "accuracy"
-    _median_and_range(panel, row["arm"], row[measure], style)
-    panel.set(ylabel=measure, ylim=None if measure == "bits" else (-0.04, 1.04))
+    if "bits" in row:
+        _median_and_range(panel, row["arm"], row["bits"], style)
+        panel.set(ylabel="bits a character")
+    else:
+        _median_and_range(panel, row["arm"], row["accuracy"], style)
+        panel.set(ylabel="accuracy", ylim=SHARES)
     panel.tick_params("x", labelrotation=20)

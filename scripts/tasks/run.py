@@ -59,5 +59,5 @@ def run_plans(
             compare(plans, arms, seeds, record, device, workers or (cpu_count() if device.type == "cpu" else 1))
         finally:
             print_tables(record.tables())
-            if path and record.runs:
+            if path:
                 plot(record.runs, path.with_suffix(".png"))

@@ -7,6 +7,7 @@ from ..eval.tables import Row, Tables, by_arm, grouped
 from .arms import ARMS
 
 SOLVED = 0.9
+LEARNED = 0.2  # below this, the share of its accuracy that an arm keeps is a ratio of two guesses
 COSTS = ("parameters", "flops_a_token", "activation_bytes_a_token", "state_bytes", "memory_floats")
 TIMES = ("seconds", "cpu_seconds")
 
@@ -55,7 +56,7 @@ def _row(runs: list[Row]) -> Row:
         row["sequences_to_solve"] = round(needed) if needed < math.inf else None
     if len(tests[0]) > 1:
         row |= {f"at_{size}": round(median(test[size]["accuracy"] for test in tests), 4) for size in tests[0]}
-    if longest > trained:
+    if longest > trained and row["accuracy"]["value"] > LEARNED:
         row["kept"] = _spread([test[longest]["accuracy"] / max(test[trained]["accuracy"], 1e-9) for test in tests])
     times = {name: round(median(run[name] for run in seeds), 1) for name in TIMES}
     return row | {name: first[name] for name in COSTS} | times

@@ -38,13 +38,14 @@ class Run(NamedTuple):
     def label(self) -> Row:
         """All that decides the result."""
         plan, arm = self.plan, self.arm
+        optimizer = None if arm.optimizer is None else getattr(arm.optimizer, "__name__", "its own")
         return {
             "task": self.task,
             "arm": arm.name,
             "rate": self.rate,
             "seed": self.seed,
             "plan": f"{plan.task}, {plan.shape}, {plan.steps} steps of {plan.rows}, {plan.test_rows} test rows",
-            "recipe": digest([arm.overrides, arm.optimizer and getattr(arm.optimizer, "__name__", "its own")]),
+            "recipe": digest([arm.overrides, optimizer]),
         }
 
 
