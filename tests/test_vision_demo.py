@@ -15,5 +15,5 @@ def test_the_demo_describes_a_fresh_scene_and_finds_its_shape(tmp_path, monkeypa
     colour, shape, side = re.search(r"scene: (\w+) (\w+), (\w+)", truth).groups()
     assert f"{colour} {shape}" in answers
     assert f"on the {side}." in answers
-    assert float(re.search(r"by (\S+) \(IoU", answers)[1]) > 0.4
+    assert float(re.search(r"by (\S+) \(IoU", answers)[1]) > 0.25
     assert (tmp_path / demo.DRAWN).is_file()

@@ -125,7 +125,7 @@ def test_the_evaluation_asks_everything_and_ablates(home, tmp_path, monkeypatch)
     norms = {row["arm"]: row["norm / text's"] for row in tables["Visual tokens"]}
     assert len(norms) == 5 and 0.7 < norms["norn"] < 1.5 < norms["stage one"]
     counts = {row["measure"]: row["n"] for row in tables["Answers"] if row["arm"] == "norn"}
-    assert (counts["named"], counts["named, far"], counts["box"]) == (6, 1, 1)
+    assert (counts["named"], counts["named, 40 tokens on"], counts["box"]) == (6, 1, 1)
 
 
 def test_the_usual_interface_works_where_norn_is_not_installed(home, tmp_path):

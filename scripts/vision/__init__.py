@@ -48,7 +48,7 @@ def eval_vision(
     data: Annotated[Path | None, typer.Option(help="Held-out pictures: a folder of class folders.")] = None,
     scenes: Annotated[int, typer.Option(min=0, help="Fresh scenes of coloured shapes.")] = 64,
     far: Annotated[int, typer.Option(min=0, help="Pictures that are also asked about after a long text.")] = 16,
-    distance: Annotated[int, typer.Option(min=1, help="Tokens of that text.")] = 3000,
+    distance: Annotated[int, typer.Option(min=1, help="Tokens of that text.")] = 4000,
     text: Annotated[
         list[str] | None, typer.Option(help="Its source; repeatable.", show_default="Python's language reference")
     ] = None,

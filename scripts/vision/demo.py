@@ -43,7 +43,6 @@ def demo(
     print(f"Looking at {picture or f'a fresh scene: {scene.colour} {scene.shape}, {scene.side}, at {scene.box}'}")
     ask("named")
     if picture is None:
-        ask("side")
         boxes = parse_boxes(ask("box"))
         DRAWN.parent.mkdir(exist_ok=True)
         draw_boxes(seen, boxes).save(DRAWN)

@@ -54,7 +54,6 @@ def run(loading: Loading, exam: Exam, extras: Extras, path: Path | None) -> None
     features = Features(model.model.vision, processor, [case.example for case in cases])
     settings = {
         "pictures": digest([file.stem for file in features.files[: len(exam.photos)]] + exam.concepts),
-        "distance": extras.distance,
         "text": extras.text,
         "seed": exam.seed,
         "dtype": str(model.dtype).removeprefix("torch."),
@@ -66,15 +65,14 @@ def run(loading: Loading, exam: Exam, extras: Extras, path: Path | None) -> None
     if extras.peer:
         identities["peer"] = {"name": extras.peer}
     with open_record(path, settings, identities, summarise, plot) as record:
+        corpus = Corpus(processor.tokenizer, extras.text)
+        if extras.text_model and record.lacking(["norn"], "text"):
+            ids = list(islice(corpus.tokens_from(0), model.config.sliding_window + 128))
+            record.add("norn", {"text": [_compare_logits(model, load_norn(extras.text_model, *how), ids)]})
         sitting = Sitting(model, processor, cases, features, record)
         sitting.answer("norn", model.model.vision.projector, asked=len(cases))
-        if (far := min(extras.far, len(exam.photos))) or extras.text_model:
-            corpus = Corpus(processor.tokenizer, extras.text)
-            for index in range(far):
-                sitting.answer_far(index, list(islice(corpus.tokens_from(spread(index, exam.seed)), extras.distance)))
-            if extras.text_model and record.lacking(["norn"], "text"):
-                ids = list(islice(corpus.tokens_from(0), model.config.sliding_window + 128))
-                record.add("norn", {"text": [_compare_logits(model, load_norn(extras.text_model, *how), ids)]})
+        for index in range(min(extras.far, len(exam.photos))):
+            sitting.answer_far(index, list(islice(corpus.tokens_from(spread(index, exam.seed)), extras.distance)))
         if extras.ablate:
             sitting.ablate(extras.ablate, len(exam.photos), extras.sample, exam.seed)
         if extras.peer:
@@ -113,16 +111,20 @@ class Sitting:
     def answer_far(self, index: int, filler: list[int]) -> None:
         """The harder ways of asking: after a long text, with the picture last, and about something else."""
         case, unrelated = self.cases[index], unrelated_question(index)
-        if not self.record.lacking(["norn"], key := f"far {case.name}"):
+        if not self.record.lacking(["norn"], key := f"{len(filler)} after {case.name}"):
             return
         note(f"Reading {len(filler):,} tokens after {case.name}")
         tokens, first = self._tokens(self.model.model.vision.projector, index), case.questions[0]
-        far = [question._replace(measure=f"{question.measure}, far") for question in (*case.questions, unrelated)]
-        rows = self._ask(self._read(self.head + filler + encode_text(self.tokenizer, "\n\n"), tokens), far)
-        rows += self._ask(self._read(self.head, tokens), [unrelated])
+        far = [
+            question._replace(measure=f"{question.measure}, {len(filler)} tokens on")
+            for question in (*case.questions, unrelated)
+        ]
+        after = self._ask(self._read(self.head + filler + encode_text(self.tokenizer, "\n\n"), tokens), far)
+        rows = self._ask(self._read(self.head, tokens), [unrelated])
         *ids, last = self._encode(text_part(first.text), IMAGE)
         rows += self._mark([first._replace(measure="named, picture last")], self._read(ids, tokens), [[last]])
-        self.record.add("norn", {key: [{"case": case.name, **row} for row in rows]})
+        readings = {key: after, f"asides {case.name}": rows}
+        self.record.add("norn", {key: [{"case": case.name, **row} for row in rows] for key, rows in readings.items()})
 
     def ablate(self, folder: Path, photos: int, asked: int, seed: int) -> None:
         examples = read_class_folders(folder)
