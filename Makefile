@@ -17,7 +17,7 @@ models/norn-135m-vision: $(wildcard *.py weights/*) | .venv/vision
 	$(BIN)/norn convert HuggingFaceTB/SmolLM2-135M-Instruct $@ --weights weights/norn-135m.safetensors \
 		--vision google/siglip-base-patch16-224 --projector weights/norn-135m-vision.safetensors --overwrite
 
-test: lint types models/norn-135m
+test: lint types models/norn-135m models/norn-135m-vision
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests -n 2 --dist loadfile
 
 # The kernels' tests, then the speed tables. It needs an NVIDIA GPU and a CUDA build of torch.

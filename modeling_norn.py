@@ -103,7 +103,7 @@ class NornPreTrainedModel(NornHubMixin):
     _no_split_modules = ["NornBlock"]
     _keep_in_fp32_modules = list(KEPT_IN_FP32)
     _keep_in_fp32_modules_strict = list(KEPT_IN_FP32)
-    _keys_to_ignore_on_load_unexpected = [r"\.scorer\.", r"\.memory\."]  # either can be turned off when loading
+    _keys_to_ignore_on_load_unexpected = [r"\.scorer\.", r"memory\."]  # either can be turned off when loading
     _supports_sdpa = True
     _can_compile_fullgraph = True
 

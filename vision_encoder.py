@@ -75,7 +75,7 @@ class NornVision(nn.Module):
         """Puts the pictures, in order, in place of the placeholders, row by row."""
         if pixel_values is None and (input_ids.shape[1] == 1 or torch.compiler.is_compiling()):
             return embeds  # a decoding step must not wait for a count
-        placeholders = (input_ids == self.image_token_id).to(embeds.device)
+        placeholders = torch.as_tensor(input_ids == self.image_token_id, device=embeds.device)
         found, given = int(placeholders.sum()), 0 if pixel_values is None else len(pixel_values)
         # The placeholder is one of the donor's own tokens, so text may hold a stray one.
         if not given and found < self.tokens_per_picture:

@@ -83,12 +83,12 @@ def test_fitting_brings_the_model_closer_to_its_donor_than_unfitted_weights(tiny
 def test_a_layer_whose_attention_changes_nothing_gets_the_fewest_slots(text, tmp_path):
     donor = tiny.donor()
     donor.model.layers[0].self_attn.o_proj.weight.data.zero_()
-    convert(tiny.save(donor, tmp_path / "donor"), tmp_path / "norn", *QUICK, "--text", text)
+    convert(tiny.save(donor, tmp_path / "donor"), tmp_path / "norn", *QUICK, "--text", text, "--divide-slots")
     assert load_model(str(tmp_path / "norn")).config.layer_slots == [3, 29]
 
 
 def test_an_interrupted_conversion_resumes_to_the_same_weights(tiny_donor_folder, text, tmp_path, monkeypatch):
-    arguments = [*QUICK, "--text", text]
+    arguments = [*QUICK, "--text", text, "--divide-slots"]
     convert(tiny_donor_folder, tmp_path / "whole", *arguments)
     fit_layers = fitting.fit_layers
 
@@ -107,11 +107,14 @@ def test_an_interrupted_conversion_resumes_to_the_same_weights(tiny_donor_folder
 
 def test_saved_added_weights_rebuild_the_model_and_fit_no_other_donor(tiny_donor_folder, text, tmp_path, monkeypatch):
     added = tmp_path / "added.safetensors"
-    convert(tiny_donor_folder, tmp_path / "fitted", *QUICK, "--text", text, "--save-weights", added)
+    fitting = ["--text", text, "--memory-type", "rotation", "--save-weights", added]
+    convert(tiny_donor_folder, tmp_path / "fitted", *QUICK, *fitting)
     monkeypatch.setattr(repository, "SHARD_SIZE", "100KB")
     convert(tiny_donor_folder, tmp_path / "rebuilt", "--weights", added)
     torch.testing.assert_close(weights(tmp_path / "rebuilt"), weights(tmp_path / "fitted"), rtol=0, atol=0)
     assert load_model(str(tmp_path / "rebuilt")).config.sliding_window == 32
+    with pytest.raises(ValueError, match="fitted for rotation"):
+        convert(tiny_donor_folder, tmp_path / "wrong", "--weights", added, "--memory-type", "delta")
     with pytest.raises(ValueError, match="has other weights"):
         convert(tiny.save(tiny.donor(seed=1), tmp_path / "other"), tmp_path / "wrong", "--weights", added)
 
@@ -168,6 +171,7 @@ def add_tensor(folder):
         (None, ["--cache-budget", "1kB"], "too small"),
         (None, ["--cache-budget", "lots"], "such as 26MB"),
         (None, ["--memory-type", "lstm"], "memory_type"),
+        (None, ["--weights", "added", "--divide-slots"], "its own division"),
         (None, ["--text", "missing.txt"], "no file or folder"),
     ],
 )

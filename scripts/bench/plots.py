@@ -57,7 +57,7 @@ def plot_model(rows: Sequence[Row], path: Path) -> None:
 
 
 def plot_overview(rows: Sequence[Row], recall: Sequence[Row], path: Path) -> None:
-    """Memory, speed and recall against length, from `norn bench model`'s rows and `norn eval recall`'s overall table."""
+    """Memory, speed and recall against length, from `norn bench model`'s rows and `norn eval recall`'s totals."""
     figure = Figure(figsize=(13, 3.2), layout="constrained")
     memory, reading, writing, recalling = figure.subplots(1, 4, sharex=True)
     prefill, decode = seconds_by_length(rows, "prefill"), seconds_by_length(rows, "decode")

@@ -17,7 +17,13 @@ def convert(
     cache_budget: Annotated[
         str | None, typer.Option(help="Size the window and slots to this cache in bfloat16, such as 200MB.")
     ] = None,
-    memory_type: Annotated[str, typer.Option(help="The kind of memory layer.")] = "hrr",
+    memory_type: Annotated[
+        str | None, typer.Option(help="hrr, delta, rotation or unitary.", show_default="hrr, or that of --weights")
+    ] = None,
+    divide_slots: Annotated[
+        bool,
+        typer.Option("--divide-slots", help="Divide the slots between layers by need: nearer the donor, less recall."),
+    ] = False,
     text: Annotated[
         list[str] | None, typer.Option(help="Calibrate on this file, folder or data set. Repeatable.")
     ] = None,
@@ -51,6 +57,8 @@ def convert(
         raise ValueError("--projector, --projector-size and --merge need --vision")
     if projector and shapes_projector:
         raise ValueError("a --projector file has its own sizes; leave --projector-size and --merge out")
+    if weights and divide_slots:
+        raise ValueError("--divide-slots is measured while fitting, and a --weights file has its own division")
     check_model_output(out, overwrite)
     if save_weights:
         check_output(save_weights, overwrite)
@@ -60,7 +68,7 @@ def convert(
     from .sizing import Sizes
     from .vision import VisionChoices
 
-    sizes = Sizes(window, slots, sinks, cache_budget, memory_type)
+    sizes = Sizes(window, slots, sinks, cache_budget, memory_type, divide_slots)
     fitting = Fitting(text or [], calibration_tokens, seed, device, dtype, four_bit)
     sight = VisionChoices(vision, projector, projector_size, merge, seed) if vision else None
     run(donor, out, sizes, weights or fitting, sight, save_weights, overwrite)

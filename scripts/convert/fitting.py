@@ -38,7 +38,7 @@ class Fitting(NamedTuple):
 
 
 def fit(donor: Donor, config: NornConfig, tokenizer: Any, fitting: Fitting, checkpoint: Path) -> AddedWeights:
-    """Also sets the config's `slot_shares`."""
+    """If the config has `slot_shares`, it gets measured ones."""
     device, console = pick_device(fitting.device), Console(stderr=True)
     # Long enough for tokens to compete for the slots, where the donor reaches that far.
     length = min(3 * (config.sliding_window + config.num_slots), donor.reach, LONGEST_SEQUENCE, fitting.tokens)
@@ -62,7 +62,7 @@ def fit(donor: Donor, config: NornConfig, tokenizer: Any, fitting: Fitting, chec
             texts = (texts or _own_prose(donor, tokenizer, fitting, bars)) + technical
             calibration = build_calibration(texts, tokenizer, sequences, length, fitting.seed)
             stream = donor.tensor("model.embed_tokens.weight")[calibration.input_ids].float()
-            if config.num_slots:
+            if config.num_slots and config.slot_shares:
                 console.print("Dividing the slots between the layers")
                 config.slot_shares = measure_shares(config, donor_layer, stream, device)
             progress = Progress(0, stream, stream.clone(), {}, {})

@@ -19,7 +19,7 @@ def fit_memory(memory: Any, x: Tensor, gap: Tensor, weight: Tensor, fade_in: Ten
 
     Returns the share of the gap that the memory explains on sequences that it was not trained on.
     """
-    device, steps = fade_in.device, len(x) + min(len(x), 12)
+    device, steps = fade_in.device, 2 * len(x)
     held_out = range(len(x) - max(1, len(x) // 6), len(x))
     trained_on = range(max(1, held_out.start))
 

@@ -21,7 +21,7 @@ FLOOR = 0.125  # of the mean, which even a layer with no need gets
 def measure_shares(
     config: NornConfig, donor_layer: Callable[[int], Weights], embeds: Tensor, device: torch.device
 ) -> list[float]:
-    """A layer's need is how much its output changes, beside the stream, when it sees only the window and the opening."""
+    """A layer's need is how much its output changes, beside the stream, when it sees only window and opening."""
     hidden = embeds[:SEQUENCES].to(device, copy=True)
     keys = torch.arange(hidden.shape[1], device=device)
     queries = keys[max(config.sliding_window, len(keys) * 2 // 3) :, None]

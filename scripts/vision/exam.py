@@ -46,7 +46,7 @@ class Exam:
             for kind, example in enumerate(row):
                 if example is not None:
                     asked = {"named": ASKED["named"][0], "reworded": _in_turn(ASKED["reworded"], turn + kind)}
-                    questions = [Question(*pair, example.concept, self.concepts) for pair in asked.items()]
+                    questions = [Question(*pair, self.concepts[kind], self.concepts) for pair in asked.items()]
                     self.photos.append(Case(f"photo {len(self.photos):05}", example, questions))
         self.scenes: list[Case] = []
         for number, scene in enumerate(draw_scenes(scenes, f"evaluation {seed}")):
