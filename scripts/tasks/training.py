@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.optimization import get_cosine_with_min_lr_schedule_with_warmup
 
+from ...files_norn import staged_file
 from ..bench.timing import now
 from ..eval.record import digest
 from ..eval.tables import Row
@@ -116,9 +117,8 @@ def train(run: Run, device: torch.device, folder: Path) -> Row:
             progress["curve"].append({"sequences": step * plan.rows, **validation})
             model.train()
         if time.monotonic() - saved_at > SAVE_EVERY:
-            unfinished = checkpoint.with_suffix(".partial")
-            torch.save({"progress": progress} | {name: part.state_dict() for name, part in parts.items()}, unfinished)
-            unfinished.replace(checkpoint)
+            with staged_file(checkpoint) as file:
+                torch.save({"progress": progress} | {name: part.state_dict() for name, part in parts.items()}, file)
             saved_at = time.monotonic()
 
     counted = costs(model, draw(plan, "test", 1, 0, hardest).ids.to(device))
