@@ -3,6 +3,7 @@
 import random
 import sys
 import time
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -55,8 +56,12 @@ def demo(
     print(f"Donor's   {tokens * token_bytes(norn) / 1e6:,.1f} MB for this text, and growing with each token")
 
 
-if __name__ == "__main__":
+def run_script(command: Callable[..., None]) -> None:
     try:
-        typer.run(demo)
+        typer.run(command)
     except (OSError, ValueError) as error:
         sys.exit(f"norn: {error}")
+
+
+if __name__ == "__main__":
+    run_script(demo)

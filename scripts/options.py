@@ -14,3 +14,4 @@ FourBit = Annotated[bool, typer.Option("--4bit", help="Load the weights in NF4."
 Json = Annotated[Path | None, typer.Option("--json", help="Write the results here, and their plot beside them.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
 Seed = Annotated[int, typer.Option(help="Seed of everything random.")]
+Workers = Annotated[int | None, typer.Option(min=1, help="Runs at a time.", show_default="one a core; on a GPU, 1")]

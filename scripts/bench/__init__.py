@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from ..eval.choices import names, numbers
-from ..options import Device, Dtype, FourBit, Json, Model
+from ..options import Device, Dtype, FourBit, Json, Model, Workers
 from ..tasks import tasks
 
 app = typer.Typer(no_args_is_help=True)
@@ -135,9 +135,7 @@ def compare_options(
     ] = None,
     steps: Annotated[int, typer.Option(min=1, help="Of each run.")] = 300,
     seeds: Annotated[int, typer.Option(min=1, help="Runs of each option at its best learning rate.")] = 3,
-    workers: Annotated[
-        int | None, typer.Option(min=1, help="Runs at a time.", show_default="one a core; on a GPU, 1")
-    ] = None,
+    workers: Workers = None,
     device: Device = "auto",
     json: Json = None,
 ) -> None:

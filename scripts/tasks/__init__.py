@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 from ..eval.choices import names
-from ..options import Device, Json
+from ..options import Device, Json, Workers
 from .arms import ARMS
 
 TRAINED = ("recall", "induction", "length", "copy", "spaced-copy", "characters")
@@ -34,9 +34,7 @@ def tasks(
         list[str] | None,
         typer.Option(help="A file, folder or data set for the character model.", show_default="Python's manual"),
     ] = None,
-    workers: Annotated[
-        int | None, typer.Option(min=1, help="Runs at a time.", show_default="one a core; on a GPU, 1")
-    ] = None,
+    workers: Workers = None,
     device: Device = "auto",
     json: Json = None,
 ) -> None:

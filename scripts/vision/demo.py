@@ -1,13 +1,13 @@
 """Describes a picture: the one given, or a freshly drawn scene, in which it also finds the shape."""
 
 import random
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ...processing_norn import open_picture
+from ..demo import run_script
 from ..engine.conversation import Conversation
 from ..engine.events import Done, Settings
 from ..loading import load_norn, load_processor
@@ -50,7 +50,4 @@ def demo(
 
 
 if __name__ == "__main__":
-    try:
-        typer.run(demo)
-    except (OSError, ValueError) as error:
-        sys.exit(f"norn: {error}")
+    run_script(demo)
