@@ -4,6 +4,7 @@ A function and not a subclass: quantisers replace only modules whose type is exa
 """
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ FEW_TOKENS = 8  # up to here, a product is limited by reading the weights
 SPLIT_FROM = 2**17  # weights; a smaller matrix is not worth a second thread
 WIDEN_FROM = 4  # tokens; with fewer, converting the weights to fp32 costs more than it saves
 WIDENED = 2**21  # weights at a time, so that the copy stays in the CPU's cache
+LARGE_BLOCK = 31 * 2**20  # bytes; glibc ignores a block of over 32 MiB
 EMULATED = {
     dtype
     for dtype, name in ((torch.bfloat16, "bf16"), (torch.float16, "fp16"))
@@ -20,24 +22,31 @@ EMULATED = {
 }
 
 
-def linear(layer: nn.Module, x: Tensor) -> Tensor:
-    """`layer(x)`. Anything but a plain, unhooked nn.Linear running on a CPU without gradients is simply called."""
-    if (
-        type(layer) is not nn.Linear
-        or not x.is_cpu
-        or torch.is_grad_enabled()
-        or torch.is_autocast_enabled("cpu")
-        or layer._forward_hooks
-        or layer._forward_pre_hooks
-        or nn.modules.module._has_any_global_hook()
-        or "forward" in vars(layer)  # accelerate's offloading
-        or type(weight := layer.weight) is not nn.Parameter
-    ):
+def keep_freed_memory() -> None:
+    """glibc hands freed memory back to the system, to be faulted in again by every layer, until it has seen a large
+    block go. It then keeps twice that much, which makes a long prompt a sixth faster to read."""
+    torch.empty(LARGE_BLOCK, dtype=torch.uint8, device="cpu")
+
+
+def is_plain_on_cpu(layer: nn.Module) -> bool:
+    """An nn.Linear that nothing has quantised, offloaded or hooked."""
+    return (
+        type(layer) is nn.Linear
+        and type(weight := layer.weight) is nn.Parameter
+        and weight.is_cpu
+        and not (layer._forward_hooks or layer._forward_pre_hooks or nn.modules.module._has_any_global_hook())
+        and "forward" not in vars(layer)  # accelerate's offloading
+    )
+
+
+def linear(layer: Any, x: Tensor, any_layout: bool = False) -> Tensor:
+    """`layer(x)`. With `any_layout`, the result may lie in memory feature by feature, which BLAS writes faster."""
+    if torch.is_grad_enabled() or not is_plain_on_cpu(layer) or torch.is_autocast_enabled("cpu"):
         return layer(x)
-    return cpu_product(x, weight, layer.bias)
+    return cpu_product(x, layer.weight, layer.bias, any_layout)
 
 
-def cpu_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def cpu_product(x: Tensor, weight: Tensor, bias: Tensor | None = None, any_layout: bool = False) -> Tensor:
     rows, width = weight.shape
     tokens = x.numel() // width
     if tokens == 1 and torch.compiler.is_compiling():
@@ -50,6 +59,8 @@ def cpu_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         columns = x.reshape(1, tokens, width).mT.expand(parts, -1, -1)
         out = torch.bmm(weight.reshape(parts, -1, width), columns)
         out = (out if tokens == 1 else out.view(rows, tokens).T.contiguous()).view(*x.shape[:-1], rows)
+    elif any_layout and tokens > FEW_TOKENS and x.dtype == torch.float32:
+        out = (weight @ x.flatten(0, -2).T).T.unflatten(0, x.shape[:-1])
     else:
         return F.linear(x, weight, bias)
     return out if bias is None else out + bias

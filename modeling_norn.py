@@ -29,7 +29,7 @@ from .generation_norn import NornGenerationMixin, as_norn_cache
 from .hub_norn import NornHubMixin
 from .identity_norn import origin_of
 from .inputs_norn import find_system_turn, marker_ids, place_tokens, split_inputs
-from .linear_norn import linear
+from .linear_norn import keep_freed_memory, linear
 from .memories_norn import MEMORIES
 from .memory_layer import Memory
 from .mixture_norn import MixtureMLP
@@ -57,7 +57,8 @@ class NornMLP(nn.Module):
         self.act_fn = ACT2FN[config.hidden_act]
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(self.down_proj, self.act_fn(linear(self.gate_proj, x)) * linear(self.up_proj, x))
+        gate, up = linear(self.gate_proj, x, any_layout=True), linear(self.up_proj, x, any_layout=True)
+        return linear(self.down_proj, self.act_fn(gate) * up, any_layout=True)
 
 
 class NornBlock(GradientCheckpointingLayer):
@@ -124,6 +125,7 @@ class NornPreTrainedModel(NornHubMixin):
 class NornModel(NornPreTrainedModel):
     def __init__(self, config: NornConfig) -> None:
         config.check()
+        keep_freed_memory()
         super().__init__(config)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
         self.layers = nn.ModuleList(NornBlock(config, index) for index in range(config.num_hidden_layers))

@@ -157,6 +157,7 @@ def plan_layout(rotary: NornRotary, tokens: Tokens, dtype: torch.dtype, step: bo
     fade_in = None
     if config.memory_fade_in:
         fade_in = (1 - config.sliding_window / (positions[..., None] + 1)).clamp(min=0).to(dtype)
+    bank_size = config.largest_bank
     blocks = [] if step or not config.sliding_window else range(0, positions.shape[1], BLOCK)
     return Layout(
         window=config.sliding_window,
@@ -167,18 +168,22 @@ def plan_layout(rotary: NornRotary, tokens: Tokens, dtype: torch.dtype, step: bo
         fade_in=fade_in,
         faded_out=config.memory_fade_in and inside and not torch.is_grad_enabled(),
         in_place=step,
-        blocks=[_plan_block(rotary, tokens, first, dtype) for first in blocks],
-        step=_plan_step(rotary, tokens, dtype) if step and config.sliding_window else None,
+        blocks=[_plan_block(rotary, tokens, first, bank_size, dtype) for first in blocks],
+        step=_plan_step(rotary, tokens, bank_size, dtype) if step and config.sliding_window else None,
     )
 
 
-def _bank_rotations(rotary: NornRotary, positions: Tensor, dtype: torch.dtype) -> tuple[Rotation, Rotation]:
-    """The bank has its own positions, which keep the tokens' order and never pass `slot_span`."""
-    window, span = rotary.config.sliding_window, rotary.config.slot_span
-    leaving = (positions - window).clamp(min=0)
+def bank_positions(positions: Tensor, span: int) -> Tensor:
+    """The bank has its own positions, which keep the tokens' order and never pass `span`."""
     exact = int(span * EXACT_SHARE)
-    beyond, room = (leaving - exact).clamp(min=0), span - exact
-    compressed = leaving - beyond + beyond * room // (beyond + room).clamp(min=1)
+    beyond, room = (positions - exact).clamp(min=0), span - exact
+    return positions - beyond + beyond * room // (beyond + room).clamp(min=1)
+
+
+def _bank_rotations(rotary: NornRotary, positions: Tensor, dtype: torch.dtype) -> tuple[Rotation, Rotation]:
+    window = rotary.config.sliding_window
+    leaving = (positions - window).clamp(min=0)
+    compressed = bank_positions(leaving, rotary.config.slot_span)
     return rotary(compressed + window, dtype), rotary(compressed - leaving, dtype, scaled=False)
 
 
@@ -186,8 +191,8 @@ def _look_ahead(window: int, device: torch.device) -> Tensor:
     return torch.arange(LOOK_AHEAD, device=device).clamp(max=window - 1)
 
 
-def _plan_step(rotary: NornRotary, tokens: Tokens, dtype: torch.dtype) -> Step:
-    window, bank_size, positions = rotary.config.sliding_window, rotary.config.largest_bank, tokens.positions
+def _plan_step(rotary: NornRotary, tokens: Tokens, bank_size: int, dtype: torch.dtype) -> Step:
+    window, positions = rotary.config.sliding_window, tokens.positions
     held = window + bank_size if tokens.longest is None else min(window + bank_size, tokens.longest + 1)
     # The window fills first, then the bank from its front.
     bias = as_bias(torch.arange(held, device=positions.device) <= positions[..., None, None], dtype)
@@ -200,9 +205,8 @@ def _plan_step(rotary: NornRotary, tokens: Tokens, dtype: torch.dtype) -> Step:
     return Step(bias[..., :window], rows[:, None, None], heads[:, None], place[..., None], bank)
 
 
-def _plan_block(rotary: NornRotary, tokens: Tokens, first: int, dtype: torch.dtype) -> Block:
-    window, bank_size = rotary.config.sliding_window, rotary.config.largest_bank
-    block = slice(first, first + BLOCK)
+def _plan_block(rotary: NornRotary, tokens: Tokens, first: int, bank_size: int, dtype: torch.dtype) -> Block:
+    window, block = rotary.config.sliding_window, slice(first, first + BLOCK)
     positions = tokens.positions[:, block]
     size = positions.shape[1]
     real = torch.ones_like(positions, dtype=torch.bool) if tokens.mask is None else tokens.mask[:, block]

@@ -138,16 +138,22 @@ def step(
 def chunked(
     q: Tensor, k: Tensor, v: Tensor, retention: Tensor, scale: Tensor, state: Tensor, unit_keys: bool
 ) -> tuple[Tensor, Tensor]:
-    def spectrum(packed: Tensor) -> Tensor:
-        return unpack(packed.transpose(1, 2).float())
+    query, key, value = (unpack(x.float()) for x in (q, k, v * scale.unsqueeze(-1)))
+    if unit_keys:
+        query, key = unit(query), unit(key)
+    read, memory = chunked_complex(query, key, value, retention, torch.complex(*state.unbind(2)))
+    return pack(read, q.shape[-1]), torch.stack([memory.real, memory.imag], 2)
 
-    def wrapped(z: Tensor) -> Tensor:
-        z = unit(z) if unit_keys else z
-        return torch.cat([z, z[..., : state.shape[-2] - 1]], -1)
 
-    query, key, value = wrapped(spectrum(q)), wrapped(spectrum(k)), spectrum(v * scale.unsqueeze(-1))
-    read, memory = _ChunkedScan.apply(query, key, value, retention.transpose(1, 2), torch.complex(*state.unbind(2)))
-    return pack(read.transpose(1, 2), q.shape[-1]), torch.stack([memory.real, memory.imag], 2)
+def chunked_complex(
+    query: Tensor, key: Tensor, value: Tensor, retention: Tensor, memory: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`chunked` on complex spectra [B, T, H, F], with the values already scaled, and a complex memory [B, H, R, F]."""
+    query, key, value, retention = (x.transpose(1, 2) for x in (query, key, value, retention))
+    if (copies := memory.shape[2]) > 1:
+        query, key = (torch.cat([z, z[..., : copies - 1]], -1) for z in (query, key))
+    read, memory = _ChunkedScan.apply(query, key, value, retention, memory)
+    return read.transpose(1, 2), memory
 
 
 class _ChunkedScan(torch.autograd.Function):
@@ -202,10 +208,14 @@ def _rotations(z: Tensor, bins: int) -> Tensor:
 def _overlap_add(z: Tensor) -> Tensor:
     """The transpose of `_rotations`: row r is moved r places right, and the rows are summed."""
     copies, bins = z.shape[-2:]
-    return _sum_copies(F.pad(z, (0, copies)).flatten(-2)[..., :-copies].unflatten(-1, (copies, bins + copies - 1)))
+    if copies > 1:
+        z = F.pad(z, (0, copies)).flatten(-2)[..., :-copies].unflatten(-1, (copies, bins + copies - 1))
+    return _sum_copies(z)
 
 
 def _sum_copies(z: Tensor) -> Tensor:
+    if z.shape[3] == 1:
+        return z.squeeze(3)
     return torch.view_as_complex(torch.view_as_real(z).sum(3))  # faster than the complex sum
 
 

@@ -10,7 +10,7 @@ from transformers import initialization as init
 from .configuration_norn import NornConfig
 from .memory_layer import Memory, Steps, at_latest_mark
 from .precision_norn import KeptInFp32, without_autocast
-from .scan_titans_hrr import from_spectrum, scan, to_spectrum
+from .scan_titans_hrr import chunked_complex, from_spectrum, scan, to_spectrum
 
 HALF_LIVES = (100, 100_000)  # initial, in tokens, of the first and the last head
 
@@ -37,6 +37,11 @@ def titans_hrr(
         raise ValueError(f"the state must be complex and {shape}, not {state.dtype} and {list(state.shape)}")
     if length == 0:
         return q.clone(), state.to(torch.complex64)
+    if q.is_cpu and length > 1:  # there an FFT is much cheaper than the product that gives packed spectra
+        with without_autocast(q.device):
+            query, key, value = (torch.fft.rfft(x.float()) for x in (q, k, v * scale.float().unsqueeze(-1)))
+            read, memory = chunked_complex(query, key, value, retention.float(), state.to(torch.complex64).unsqueeze(2))
+            return torch.fft.irfft(read, width).to(q.dtype), memory.squeeze(2)
 
     planes = torch.stack([state.real, state.imag], 2).unsqueeze(3).float()
     precision = q.dtype if q.is_cuda and q.dtype == torch.bfloat16 else torch.float32  # spectra overflow fp16

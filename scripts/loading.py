@@ -12,7 +12,7 @@ from huggingface_hub.utils import validate_repo_id
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedConfig
 
 from ..configuration_norn import NornConfig
-from ..linear_norn import cpu_product
+from ..linear_norn import cpu_product, is_plain_on_cpu
 from ..modeling_norn import NornForCausalLM
 
 AutoConfig.register("norn", NornConfig, exist_ok=True)
@@ -105,6 +105,6 @@ def load_stored(name: str, **overrides: Any) -> Any:
 def speed_up(donor: Any) -> Any:
     """Gives a donor on a CPU the faster products that Norn's own layers use."""
     for module in donor.modules():
-        if type(module) is torch.nn.Linear and module.weight.is_cpu and "forward" not in vars(module):
-            module.forward = partial(cpu_product, weight=module.weight, bias=module.bias)  # type: ignore[method-assign]
+        if is_plain_on_cpu(module):
+            module.forward = partial(cpu_product, weight=module.weight, bias=module.bias)
     return donor

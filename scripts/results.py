@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .outputs import write_text
+from .outputs import check_output, write_text
 
 
 def hardware() -> dict[str, Any]:
@@ -26,9 +26,28 @@ def hardware() -> dict[str, Any]:
     }
 
 
+def command() -> str:
+    return shlex.join(["norn", *sys.argv[1:]])
+
+
+def check_results_path(path: Path | None) -> None:
+    """Before the work starts. A plot is drawn beside the file."""
+    if path is None:
+        return
+    if path.suffix == ".png":
+        raise ValueError(f"--json {path} is the name that the plot would take; end it in .json")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    check_output(path, overwrite=True)
+
+
+def scratch_folder(path: Path) -> Path:
+    """Hidden beside a results file, for what saves work on a rerun."""
+    return path.with_name(f".{path.stem}_cache")
+
+
 def write_results(path: Path, results: dict[str, Any]) -> None:
     record = {
-        "command": shlex.join(["norn", *sys.argv[1:]]),
+        "command": command(),
         "date": date.today().isoformat(),
         "hardware": hardware(),
         "versions": {name: version(name) for name in ("norn-lm", "torch", "transformers")},

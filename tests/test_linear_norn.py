@@ -24,6 +24,7 @@ def test_it_gives_what_the_layer_does(shape, rows, dtype, tolerance):
     out = linear(layer, x)
     assert (out.dtype, out.shape, out.is_contiguous()) == (dtype, (*shape, rows), True)
     assert tiny.relative_error(out.float(), layer(x).float()) < tolerance
+    assert tiny.relative_error(linear(layer, x, any_layout=True).float(), out.float()) < tolerance
 
 
 @torch.no_grad()

@@ -21,7 +21,7 @@ from norn.scripts.vision.boxes import Box, draw_boxes, parse_boxes
 from norn.scripts.vision.exam import ASKED, first_named
 from norn.scripts.vision.examples import WORDINGS, from_scene, read_examples
 from norn.scripts.vision.scenes import draw_scenes
-from norn.scripts.vision.tree import Branch, Filler, answer_logits, grow, read_filler
+from norn.scripts.vision.tree import Branch, answer_logits, as_filler, grow
 
 CLASSES = {"ant": (200, 30, 30), "bee": (30, 200, 30), "cow": (30, 30, 200)}
 AS_A_USER = """
@@ -123,7 +123,7 @@ def test_the_evaluation_asks_everything_and_ablates(home, tmp_path, monkeypatch)
     tables = json.loads((tmp_path / "result.json").read_text())["summary"]
     assert tables["Text alone"] == [{"tokens": 144, "logits equal": True}]
     norms = {row["arm"]: row["norm / text's"] for row in tables["Visual tokens"]}
-    assert len(norms) == 5 and 0.7 < norms["norn"] < 1.5 < norms["stage one"]
+    assert len(norms) == 5 and 0.7 < norms["norn"] < 2 < norms["stage one"]
     counts = {row["measure"]: row["n"] for row in tables["Answers"] if row["arm"] == "norn"}
     assert (counts["named"], counts["named, 40 tokens on"], counts["box"]) == (6, 1, 1)
 
@@ -155,14 +155,15 @@ def test_a_tree_gives_each_conversation_the_models_own_logits():
 
 
 @torch.no_grad()
-def test_a_far_question_reads_as_if_the_filler_stood_before_it():
-    model = tiny.model(sliding_window=256, memory_fade_in=True)
-    head, text, question = (tiny.ids(length, seed=length)[0].tolist() for length in (5, 30, 7))
-    layers = [(keys[:, :, 5:], values[:, :, 5:]) for keys, values in read_filler(model, head + text)]
-    tree = grow([Branch(head + question, 8, far_start=5), Branch(head + question, 8)])
-    found = answer_logits(model, tree, torch.zeros(0, 64), Filler(layers, torch.arange(5, 35), 30))
-    expected = [model(torch.tensor([ids])).logits[0, -5:-1] for ids in (head + text + question, head + question)]
-    assert tiny.relative_error(found, torch.cat(expected)) < 1e-4
+@pytest.mark.parametrize("span", [0, 16, 200])
+def test_a_far_token_reads_as_if_the_filler_stood_before_it(span):
+    model = tiny.model(sliding_window=8, num_sinks=5, num_slots=60, slot_span=span, memory_fade_in=True)
+    head, text = (tiny.ids(length, seed=length)[0].tolist() for length in (5, 40))
+    filler = as_filler(model, model(torch.tensor([head + text]), use_cache=True).cache, far_start=5)
+    tree = grow([Branch([*head, 7, 9], 6, far_start=5), Branch([*head, 7, 9], 6)])
+    found = answer_logits(model, tree, torch.zeros(0, 64), filler)
+    far, near = (model(torch.tensor([[*ids, 7]])).logits[0, -1] for ids in (head + text, head))
+    assert tiny.relative_error(found[0], far) < 1e-4 and tiny.relative_error(found[1], near) < 1e-4
 
 
 def test_image_text_records_are_read(tmp_path):

@@ -87,9 +87,10 @@ def time_model(
 def count_memory(device: Device = "auto", json: Json = None) -> None:
     """Bytes that the two presets need in NF4: measured on a GPU, counted from two layers on a CPU."""
     from ..loading import pick_device
-    from ..results import write_results
+    from ..results import check_results_path, write_results
     from .memory import describe, run
 
+    check_results_path(json)
     results = run(pick_device(device))
     print(describe(results))
     if json:
@@ -111,9 +112,10 @@ def time_server(
     from ..files import read_text
     from ..loading import load_tokenizer
     from ..prompts import encode_text
-    from ..results import write_results
+    from ..results import check_results_path, write_results
     from .serve import run
 
+    check_results_path(json)
     tokenizer = load_tokenizer(model)
     ids = encode_text(tokenizer, read_text(file))
     if len(ids) < tokens:

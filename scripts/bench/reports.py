@@ -1,8 +1,6 @@
 """Runs the speed benchmarks, and prints, saves and draws each row as it comes."""
 
 import json
-import shlex
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
@@ -13,20 +11,11 @@ import torch
 
 from ...configuration_norn import NornConfig
 from ..loading import pick_device, pick_dtype
-from ..outputs import check_output
-from ..results import hardware, write_results
+from ..results import check_results_path, command, hardware, write_results
 from . import kernel, llama_cpp, model
 from .pairs import Pair, load_pair, random_pair
 from .plots import plot_kernel, plot_model
 from .scan_peers import Form, peers
-
-
-def _check_outputs(path: Path | None) -> None:
-    if path:
-        if path.suffix == ".png":
-            raise ValueError(f"--json {path} is where the plot would go; name a .json file")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        check_output(path, overwrite=True)
 
 
 def report_kernel(
@@ -39,7 +28,7 @@ def report_kernel(
     dtype: str,
     path: Path | None,
 ) -> None:
-    _check_outputs(path)
+    check_results_path(path)
     place = pick_device(device)
     precision, gpu = pick_dtype(dtype, place), place.type == "cuda"
     lengths = lengths or ([64, 512, 4096, 16384, 65536] if gpu else [64, 512, 4096])
@@ -122,7 +111,7 @@ def _sections(subject: Subject, chosen: Sequence[str], plan: model.Plan, gguf: P
 def report_model(
     subject: Subject, chosen: Sequence[str], plan: model.Plan, gguf: Path | None, path: Path | None
 ) -> None:
-    _check_outputs(path)
+    check_results_path(path)
     if "llama.cpp" in chosen:
         llama_cpp.find_program()
     setting = subject.setting()
@@ -133,7 +122,7 @@ def report_model(
         if (section := row["section"]) not in begun:
             begun.add(section)
             rows = [kept for kept in rows if kept["section"] != section]
-            commands[section] = shlex.join(["norn", *sys.argv[1:]])
+            commands[section] = command()
         rows.append(row)
         if path:
             write_results(path, {**setting, "commands": commands, **model.summarise(rows), "rows": rows})

@@ -68,7 +68,7 @@ def convert(
     from .sizing import Sizes
     from .vision import VisionChoices
 
-    sizes = Sizes(window, slots, sinks, cache_budget, memory_type, divide_slots)
-    fitting = Fitting(text or [], calibration_tokens, seed, device, dtype, four_bit)
+    sizes = Sizes(window, slots, sinks, cache_budget, memory_type)
+    fitting = Fitting(text or [], calibration_tokens, divide_slots, seed, device, dtype, four_bit)
     sight = VisionChoices(vision, projector, projector_size, merge, seed) if vision else None
     run(donor, out, sizes, weights or fitting, sight, save_weights, overwrite)

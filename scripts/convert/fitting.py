@@ -23,6 +23,7 @@ from .added import AddedWeights
 from .donor import Donor
 
 LONGEST_SEQUENCE = 8192
+DIVIDED_SPAN = 7680
 FP32_PARAMETERS = 10**9  # a larger donor writes its prose in half precision on any CPU, to fit in memory
 
 Shares = list[float] | None
@@ -31,6 +32,7 @@ Shares = list[float] | None
 class Fitting(NamedTuple):
     texts: list[str]
     tokens: int
+    divide_slots: bool
     seed: int
     device: str
     dtype: str
@@ -38,7 +40,9 @@ class Fitting(NamedTuple):
 
 
 def fit(donor: Donor, config: NornConfig, tokenizer: Any, fitting: Fitting, checkpoint: Path) -> AddedWeights:
-    """If the config has `slot_shares`, it gets measured ones."""
+    """Dividing the slots sets the config's `slot_shares` and lengthens its `slot_span`."""
+    if divided := fitting.divide_slots and config.num_slots > 0:
+        config.slot_span = min(DIVIDED_SPAN, donor.reach - config.sliding_window)
     device, console = pick_device(fitting.device), Console(stderr=True)
     # Long enough for tokens to compete for the slots, where the donor reaches that far.
     length = min(3 * (config.sliding_window + config.num_slots), donor.reach, LONGEST_SEQUENCE, fitting.tokens)
@@ -46,7 +50,7 @@ def fit(donor: Donor, config: NornConfig, tokenizer: Any, fitting: Fitting, chec
     sequences = -(-fitting.tokens // length)
     texts = read_texts(fitting.texts, length)
     # A checkpoint serves only the job that wrote it.
-    job = json.dumps([config.to_dict(), donor.digest, texts, fitting.tokens, fitting.seed], sort_keys=True)
+    job = json.dumps([config.to_dict(), donor.digest, texts, fitting.tokens, divided, fitting.seed], sort_keys=True)
     job = hashlib.sha256(job.encode()).hexdigest()
 
     def donor_layer(index: int) -> Weights:
@@ -62,7 +66,7 @@ def fit(donor: Donor, config: NornConfig, tokenizer: Any, fitting: Fitting, chec
             texts = (texts or _own_prose(donor, tokenizer, fitting, bars)) + technical
             calibration = build_calibration(texts, tokenizer, sequences, length, fitting.seed)
             stream = donor.tensor("model.embed_tokens.weight")[calibration.input_ids].float()
-            if config.num_slots and config.slot_shares:
+            if divided:
                 console.print("Dividing the slots between the layers")
                 config.slot_shares = measure_shares(config, donor_layer, stream, device)
             progress = Progress(0, stream, stream.clone(), {}, {})

@@ -12,7 +12,7 @@ from ...modeling_norn import NornForCausalLM
 from .donor import Donor
 
 WINDOW, SLOTS, SINKS = 512, 512, 4
-SLOT_SPAN, FAITHFUL_SPAN = 3584, 7680
+SLOT_SPAN = 3584
 MEMORY_SHARE = 0.05  # of the donor's parameters, at most
 MEMORY_COPIES = 8
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -24,21 +24,19 @@ class Sizes(NamedTuple):
     sinks: int | None
     cache_budget: str | None
     memory_type: str | None
-    divide_slots: bool
 
 
 def make_config(donor: Donor, sizes: Sizes, fitted_for: dict[str, Any], markers: dict[str, Any]) -> NornConfig:
     """`fitted_for` are the settings that ready-made added weights came with; the user's sizes override them."""
-    window, slots, sinks, budget, memory_type, divide_slots = sizes
+    window, slots, sinks, budget, memory_type = sizes
     if memory_type and fitted_for.get("memory_type", memory_type) != memory_type:
         raise ValueError(f"--memory-type is {memory_type}, and --weights were fitted for {fitted_for['memory_type']}")
     defaults = {
         "sliding_window": min(WINDOW, donor.reach // 2),
         "num_slots": SLOTS,
         "num_sinks": SINKS,
-        "slot_span": FAITHFUL_SPAN if divide_slots else SLOT_SPAN,
+        "slot_span": SLOT_SPAN,
         "memory_fade_in": True,
-        "slot_shares": [1.0] * donor.config.num_hidden_layers if divide_slots else None,  # until they are measured
         **_memory_size(donor, memory_type or NornConfig.memory_type),
         **fitted_for,
     }

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shlex
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -10,8 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..outputs import check_output
-from ..results import write_results
+from ..results import check_results_path, command, scratch_folder, write_results
 from .tables import Row, Tables, print_tables
 
 if TYPE_CHECKING:
@@ -34,8 +32,7 @@ class Record:
         self.identities = dict(identities)
         self.commands: list[str] = []
         self.readings: dict[str, dict[str, list[Row]]] = {}
-        path.parent.mkdir(parents=True, exist_ok=True)
-        check_output(path, overwrite=True)
+        check_results_path(path)
         if path.exists():
             self._resume()
         self.identify(identities)
@@ -66,8 +63,7 @@ class Record:
         self.identities.update(identities)
 
     def scratch(self) -> Path:
-        """A hidden folder beside the file, for states that save work on a rerun."""
-        folder = self.path.with_name(f".{self.path.stem}_cache")
+        folder = scratch_folder(self.path)
         folder.mkdir(exist_ok=True)
         return folder
 
@@ -76,8 +72,7 @@ class Record:
 
     def add(self, arm: str, readings: dict[str, list[Row]]) -> None:
         self.readings.setdefault(arm, {}).update(readings)
-        if (command := shlex.join(["norn", *sys.argv[1:]])) not in self.commands:
-            self.commands.append(command)
+        self.commands = list(dict.fromkeys([*self.commands, command()]))
         self.save()
 
     def save(self) -> None:
@@ -115,8 +110,6 @@ def open_record(
     plot: Callable[[Tables, Path], None],
 ) -> Iterator[Record]:
     """Prints and plots what has been measured when the block ends, even if it was interrupted."""
-    if path and path.suffix == ".png":
-        raise ValueError(f"--json {path} is the name that the plot would take; end it in .json")
     with tempfile.TemporaryDirectory() as temporary:
         record = Record(path or Path(temporary, "results.json"), settings, identities, summarise)
         try:

@@ -1,25 +1,19 @@
 """The bench's JSON file: written after every run, and resumed from when the command is run again."""
 
 import json
-import shlex
-import sys
 from itertools import product
 from pathlib import Path
 
 from ..eval.tables import Row, Tables
-from ..outputs import check_output
-from ..results import write_results
+from ..results import check_results_path, command, scratch_folder, write_results
 from .summary import summarise, with_costs_apart
 from .training import Run
 
 
 class Record:
     def __init__(self, path: Path) -> None:
-        if path.suffix == ".png":
-            raise ValueError(f"--json {path} is the name that the plot would take; end it in .json")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        check_output(path, overwrite=True)
-        self.path, self.checkpoints = path, path.with_name(f".{path.stem}_cache")
+        check_results_path(path)
+        self.path, self.checkpoints = path, scratch_folder(path)
         self.commands: list[str] = []
         self.runs: list[Row] = []
         self.untrained: Tables = {}
@@ -57,7 +51,6 @@ class Record:
         self._read()  # another command may have added to the file meanwhile
         self.runs += runs
         self.untrained |= untrained
-        if (command := shlex.join(["norn", *sys.argv[1:]])) not in self.commands:
-            self.commands.append(command)
+        self.commands = list(dict.fromkeys([*self.commands, command()]))
         head = {"commands": self.commands, "summary": summarise(self.runs), "untrained": self.untrained}
         write_results(self.path, {**head, "runs": self.runs})

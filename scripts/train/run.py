@@ -143,9 +143,13 @@ class Run:
             model = build(weights)
             card = model.papers.get(CARD, b"# A Norn model\n") + f"\n## Training\n\n{note}\n".encode()
             model.papers = {**model.papers, CARD: card}
-            with staged_model_folder(self.out, self.overwrite) as folder:
-                model.save_pretrained(folder)
-                tokenizer.save_pretrained(folder)
-            shutil.rmtree(self.scratch, ignore_errors=True)
-            print(f"Wrote {self.out}")
+            self.write(model, tokenizer)
         self.processes.wait_for_everyone()
+
+    def write(self, *parts: Any) -> None:
+        """Saves a model with its tokenizer or processor, and only then drops the checkpoints."""
+        with staged_model_folder(self.out, self.overwrite) as folder:
+            for part in parts:
+                part.save_pretrained(folder)
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        print(f"Wrote {self.out}")

@@ -18,6 +18,7 @@ from .examples import Example
 from .features import Features
 
 NORM_WEIGHT = 2.5
+CONCEPT_WEIGHT = 4  # at 1, spelling wins, and a rare token with a long embedding often outscores the class
 PICTURES, TOKENS = 64, 8  # of a step, and of each of its pictures
 RATE = 1e-3
 COMMON_WEIGHT = 0.1  # how often a token that every caption has in that place is drawn, beside a rare one
@@ -90,7 +91,7 @@ class Alignment:
         names = targets == self.concepts[chosen, None]
         named = names.any(1)
         logits, concepts = self._logits(tokens[named], names[named]), self.concepts[chosen][named]
-        loss = F.cross_entropy(logits, concepts.to(logits.device), reduction="sum") / PICTURES
+        loss = CONCEPT_WEIGHT * F.cross_entropy(logits, concepts.to(logits.device), reduction="sum") / PICTURES
         if self.spell:
             words = F.normalize(self.embeddings[targets], dim=-1) * self.text_norm
             loss = loss + (tokens - words).square().sum(-1).mean()

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -17,15 +16,15 @@ from ..eval.answers import generate, read
 from ..prompts import IMAGE, Message, encode_chat, encode_text, shared_length, text_part
 from .alignment import Alignment
 from .examples import WORDINGS, Example
-from .tree import Branch, Filler, answer_logits, grow, read_filler
+from .tree import Branch, Filler, answer_logits, as_filler, grow
 
 # Chances: that a picture follows its one question, and that it also gets a question about something else;
 PICTURE_LAST, UNRELATED = 0.15, 0.3
 # and that a question stands behind a long text, or follows the answer before it.
-FAR, FOLLOW_UP = 0.35, 0.2
+FAR, FOLLOW_UP = 0.5, 0.2
 ANCHOR = 0.3  # the weight of stage one's loss, which sees far more pictures than this stage can
 OWN_ANSWER_TOKENS, SENTENCE_BREAK = 20, re.compile(r"(?<=[.!?])\s")
-FILLERS, DOCUMENTS, CHARACTERS_A_TOKEN = 4, 10_000, 8
+FILLERS, DOCUMENTS, CHARACTERS_A_TOKEN = 20, 10_000, 8
 
 
 class Lessons:
@@ -48,7 +47,7 @@ class Lessons:
             chosen.append(rng.randrange(len(self.examples)))
             branches += self._branches(self.examples[chosen[-1]], len(chosen) - 1, rng)
         tree, tokens = grow(branches), projector(self.alignment.features[chosen]).flatten(0, 1).float()
-        logits = answer_logits(self.model, tree, tokens, self._filler(rng) if tree.far.any() else None)
+        logits = answer_logits(self.model, tree, tokens, rng.choice(self.fillers) if tree.far.any() else None)
         loss = F.cross_entropy(logits.float(), tree.answers.to(logits.device), reduction="sum") / len(branches)
         loss = loss + self.alignment.norm_weight * self.alignment.norm_loss(tokens)
         if self.alignment.usable:  # the tokens that all captions share are left free to become instructions
@@ -98,27 +97,20 @@ class Lessons:
         texts = self.processor.batch_decode(replies, skip_special_tokens=True)
         return [(question, SENTENCE_BREAK.split(text)[0]) for question, text in zip(questions, texts, strict=True)]
 
-    def _read_fillers(self, sources: list[str], head: list[int], rng: random.Random) -> list[list[Any]]:
-        """Each has as many tokens as a full cache, and is read inside a user's turn."""
-        tokenizer, length = self.processor.tokenizer, self.model.config.sliding_window + self.model.config.num_slots
-        text, span = "\n\n".join(islice(read_documents(sources), DOCUMENTS)), length * CHARACTERS_A_TOKEN
-        if len(text) < span:
+    def _read_fillers(self, sources: list[str], head: list[int], rng: random.Random) -> list[Filler]:
+        """One user's turn made of excerpts that each fill the window, as the cache stands after each but the first."""
+        window, text = self.model.config.sliding_window, "\n\n".join(islice(read_documents(sources), DOCUMENTS))
+        if len(text) < (span := window * CHARACTERS_A_TOKEN):
             raise ValueError(f"--text must have at least {span:,} characters, and has {len(text):,}")
-        fillers = []
-        for start in (rng.randint(0, len(text) - span) for _ in range(FILLERS)):
-            ids = encode_text(tokenizer, text[start : start + span].rstrip() + "\n\n")[-length:]
-            layers = read_filler(self.model, head + ids)
-            fillers.append([(keys[:, :, len(head) :], values[:, :, len(head) :]) for keys, values in layers])
+        fillers: list[Filler] = []
+        read(self.model, head, cache := NornCache())
+        while len(fillers) < FILLERS:
+            start = rng.randint(0, len(text) - span)
+            excerpt = text[start : start + span].rstrip() + "\n\n"
+            read(self.model, encode_text(self.processor.tokenizer, excerpt)[-window:], cache)
+            if cache.get_seq_length() > window + self.far_start:
+                fillers.append(as_filler(self.model, cache, self.far_start))
         return fillers
-
-    def _filler(self, rng: random.Random) -> Filler:
-        """As in the cache: a window's worth of tokens just before the question, and the rest spread out behind."""
-        config, layers = self.model.config, rng.choice(self.fillers)
-        length = layers[0][0].shape[2]
-        window = min(config.sliding_window, length)
-        gap = rng.randint(length, max(length, window + config.slot_span))
-        behind = torch.linspace(0, gap - window - 1, length - window).long()
-        return Filler(layers, self.far_start + torch.cat([behind, torch.arange(gap - window, gap)]), gap)
 
 
 class Student(nn.Module):

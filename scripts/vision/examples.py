@@ -57,8 +57,8 @@ def read_class_folders(folder: Path) -> list[Example]:
 def from_scene(scene: Scene) -> Example:
     box = Box(*((edge + BOX_STEP // 2 - 1) // BOX_STEP * BOX_STEP or BOX_STEP for edge in scene.box))
     facts = {**scene._asdict(), "box": box, "name": _with_article(f"{scene.colour} {scene.shape}")}
-    naming, looks, where = (_topic(kind, **facts) for kind in ("naming", "looks", "box"))
-    topics = [Topic(naming.questions + looks.questions, looks.answer), where]
+    naming, looks, side, where = (_topic(kind, **facts) for kind in ("naming", "looks", "side", "box"))
+    topics = [Topic(naming.questions + looks.questions, looks.answer), side, where]
     return Example(scene.draw, topics, caption=f"{looks.answer} {where.answer} {looks.answer}")
 
 

@@ -1,12 +1,10 @@
 """`norn train projector`: both stages, and the finished folder."""
 
 import random
-import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...hub_norn import CARD
-from ..files import staged_model_folder
 from ..loading import load_config, load_norn, load_processor, load_stored
 from ..train.run import Run
 from .alignment import Alignment, Standardised
@@ -72,11 +70,7 @@ def _write(name: str, weights: dict[str, Any], processor: Any, knows: str, job: 
         model.papers = {**model.papers, CARD: ON_THE_CARD.sub(lambda _: knows, model.papers[CARD].decode()).encode()}
     if alone:
         ProjectorFile.of(model, knows).save(alone)
-    with staged_model_folder(job.out, job.overwrite) as folder:
-        model.save_pretrained(folder)
-        processor.save_pretrained(folder)
-    shutil.rmtree(job.scratch, ignore_errors=True)
-    print(f"Wrote {job.out}")
+    job.write(model, processor)
 
 
 def _knows(examples: list[Example], plan: Plan) -> str:

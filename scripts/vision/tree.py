@@ -1,7 +1,7 @@
 """Reads many conversations in one pass, as a tree: what they begin with in common, a picture above all, is read once.
 
 Inside its window a converted model is its donor, so the pass needs only attention and the MLPs. A far question stands
-behind a long text, whose keys and values were computed once: it costs no more than a near one.
+behind a long text, whose cache was computed once: it costs little more than a near one.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...positions_norn import Rotation
+from ...cache_norn import NornCache
+from ...positions_norn import bank_positions
 
 BLOCK = 64  # queries that attend together, to the keys that any of them can see
 
@@ -32,11 +33,11 @@ class Tree(NamedTuple):
 
 
 class Filler(NamedTuple):
-    """A text as later tokens meet it: for each layer, unrotated keys and values [1, heads, tokens, width]."""
+    """A long text as the next token meets it, with the window's keys turned to the bank's positions."""
 
-    layers: list[tuple[Tensor, Tensor]]
-    positions: Tensor
+    layers: list[tuple[Tensor, Tensor, Any]]  # keys and values [1, heads, tokens, width], and the memory's state
     gap: int  # how far it moves the far tokens
+    fade_in: float
 
 
 def grow(branches: Sequence[Branch]) -> Tree:
@@ -59,49 +60,53 @@ def grow(branches: Sequence[Branch]) -> Tree:
     return Tree(tokens[order], visible.sum(1) - 1, far[order].bool(), visible, order.argsort()[askers], answers)
 
 
+@torch.no_grad()
+def as_filler(model: Any, cache: NornCache, far_start: int) -> Filler:
+    """Leaves out the bank's `far_start` earliest tokens, since the tree's own stand in their place."""
+    window, length = model.config.sliding_window, cache.get_seq_length()
+    place = window + int(bank_positions(torch.tensor(length - window), model.config.slot_span))
+    turn = model.model.rotary_emb(torch.tensor([[place - length]], device=model.device), model.dtype, scaled=False)
+    layers = []
+    for index, state in enumerate(cache.clone().layers):
+        positions = cache.kept_positions(index)
+        ring, later = state.attention.span(0, window), positions.argsort(2)[..., (positions[0, 0] < 0).sum() :]
+        seen = ring._replace(keys=turn(ring.keys)).join(state.attention.span(window).take(later[..., far_start:]))
+        layers.append((seen.keys, seen.values, state.memory))
+    return Filler(layers, place - far_start, 1 - window / length)
+
+
 def answer_logits(model: Any, tree: Tree, pictures: Tensor, filler: Filler | None) -> Tensor:
     """[A, vocabulary]. `pictures` is [rows, hidden]."""
     backbone, ids = model.model, tree.ids.to(model.device)
     embeds = backbone.embed_tokens(ids.clamp(min=0))
     embeds = embeds.index_put((ids < 0,), pictures[-1 - ids[ids < 0]].to(embeds))
-    hidden, _ = _read(backbone, embeds, tree, filler)
-    return model.lm_head(backbone.norm(hidden[tree.askers]))
+    return model.lm_head(backbone.norm(_read(backbone, embeds[None], tree, filler)[0, tree.askers]))
 
 
-@torch.no_grad()
-def read_filler(model: Any, ids: list[int]) -> list[tuple[Tensor, Tensor]]:
-    tree = grow([Branch([*ids, 0], answer_start=len(ids) + 1)])
-    return _read(model.model, model.model.embed_tokens(tree.ids.to(model.device)), tree, None)[1]
-
-
-def _read(backbone: Any, hidden: Tensor, tree: Tree, filler: Filler | None) -> tuple[Tensor, list[Any]]:
-    def rotation(positions: Tensor) -> Rotation:
-        return backbone.rotary_emb(positions[None].to(hidden.device), hidden.dtype)
-
-    visible, positions = tree.visible, tree.depths
-    key_positions = positions
-    if filler:
-        visible = torch.cat([visible, tree.far[:, None].expand(-1, len(filler.positions))], 1)
-        positions = positions + tree.far * filler.gap
-        key_positions = torch.cat([positions, filler.positions])
-    near = int((~tree.far).sum())
-    sizes = [len(rows) for part in (visible[:near], visible[near:]) if len(part) for rows in part.split(BLOCK)]
-    masks = visible.to(hidden.device).split(sizes)
+def _read(backbone: Any, hidden: Tensor, tree: Tree, filler: Filler | None) -> Tensor:
+    positions, near = tree.depths + tree.far * (filler.gap if filler else 0), int((~tree.far).sum())
+    rotation = backbone.rotary_emb(positions[None].to(hidden.device), hidden.dtype)
+    masks = [
+        mask for part in tree.visible.to(hidden.device).tensor_split([near]) if len(part) for mask in part.split(BLOCK)
+    ]
     blocks = [(mask.any(0).nonzero()[:, 0], mask[:, mask.any(0)]) for mask in masks]
-    turn_queries, turn_keys, kept = rotation(positions), rotation(key_positions), []
-    hidden = hidden[None]
     for index, layer in enumerate(backbone.layers):
-        q, k, v = layer.self_attn.project(layer.input_layernorm(hidden))
-        kept.append((k, v))
-        if filler:
-            k, v = (torch.cat(pair, 2) for pair in zip((k, v), filler.layers[index], strict=True))
-        k = turn_keys(k)
-        attended = [
-            F.scaled_dot_product_attention(
-                rows, k.index_select(2, keys), v.index_select(2, keys), mask, enable_gqa=True
-            )
-            for rows, (keys, mask) in zip(turn_queries(q).split(sizes, 2), blocks, strict=True)
-        ]
+        x = layer.input_layernorm(hidden)
+        q, k, v = layer.self_attn.project(x)
+        k, attended = rotation(k), []
+        for number, (rows, (seen, mask)) in enumerate(
+            zip(rotation(q).split([*map(len, masks)], 2), blocks, strict=True)
+        ):
+            keys, values = k.index_select(2, seen), v.index_select(2, seen)
+            if filler and number * BLOCK >= near:
+                text_keys, text_values, _ = filler.layers[index]
+                keys, values = torch.cat([keys, text_keys], 2), torch.cat([values, text_values], 2)
+                mask = F.pad(mask, (0, text_keys.shape[2]), value=True)
+            attended.append(F.scaled_dot_product_attention(rows, keys, values, mask, enable_gqa=True))
         hidden = hidden + layer.self_attn.o_proj(torch.cat(attended, 2).transpose(1, 2).flatten(2))
+        if filler and layer.memory is not None:
+            with torch.no_grad():  # the far questions pass through it one after another, which is near enough
+                recalled, _ = layer.memory(x[:, near:], filler.layers[index][2])
+            hidden = hidden + F.pad(filler.fade_in * recalled, (0, 0, near, 0))
         hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
-    return hidden[0], kept
+    return hidden
