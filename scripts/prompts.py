@@ -6,6 +6,7 @@ from importlib.resources import files
 from itertools import groupby
 from typing import Any
 
+import torch
 from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
 
@@ -18,6 +19,20 @@ IMAGE_MARKUP = "<|vision_start|><|image_pad|><|vision_end|>"  # what the templat
 
 def text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
+
+
+def end_tokens(model: Any, tokenizer: Any = None) -> set[int]:
+    """The ids that end a reply."""
+    ends = model.generation_config.eos_token_id
+    listed = [*(ends if isinstance(ends, list) else [ends]), getattr(tokenizer, "eos_token_id", None)]
+    return {token for token in listed if token is not None}
+
+
+def pad_left(rows: list[list[int]], device: torch.device, pad: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+    """Input ids and their attention mask."""
+    width = max(map(len, rows))
+    padded = torch.tensor([[-1] * (width - len(row)) + row for row in rows], device=device)
+    return padded.where(padded >= 0, pad), (padded >= 0).long()
 
 
 def encode_text(tokenizer: Any, text: str) -> list[int]:

@@ -130,6 +130,26 @@ def time_server(
         write_results(json, results)
 
 
+@app.command("commands")
+def time_commands(
+    model: Model,
+    file: Annotated[Path, typer.Argument(help="A UTF-8 text of at least 2,000 words.", show_default=False)],
+    only: Annotated[str | None, typer.Option(help="Some of the commands, such as chat,convert.")] = None,
+    json: Json = None,
+) -> None:
+    """Each command from start to exit, on a small input and on one ten times as large."""
+    from ..results import check_results_path, write_results
+    from .commands import COMMANDS, run
+
+    check_results_path(json)
+    rows = []
+    for row in run(model, file, names("--only", only, list(COMMANDS)) if only else list(COMMANDS)):
+        print("{command}, {size} {unit}: {seconds} s".format(**row), flush=True)
+        rows.append(row)
+        if json:
+            write_results(json, {"rows": rows})
+
+
 @app.command("options")
 def compare_options(
     text: Annotated[

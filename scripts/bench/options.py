@@ -14,7 +14,7 @@ from ..train.muon import UnitaryMuon
 from .timing import seconds_a_call, take_turns
 
 SHAPE = Shape(64, 4, 16, memory_layers=(1, 3), matrix_heads=(2, 16, 64), hrr_heads=(1, 32, 8))
-ROWS, RATES = 16, (4e-3, 8e-3)
+ROWS, RATES = 16, (1e-3, 2e-3, 4e-3, 8e-3)
 
 # The published sizes, scaled to this width and depth.
 MIXTURE = {"mlp_type": "mixture", "mixture_components": 16, "mixture_rank": 4, "mixture_top_k": 2}

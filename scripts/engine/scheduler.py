@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...cache_norn import NornCache
 from ...trace_norn import trace_memory
+from ..prompts import end_tokens
 from .events import Done, Event, Progress, Settings
 from .pictures import Prompt
 from .reply import Reply
@@ -50,8 +51,7 @@ class Engine:
         self.model, self.tokenizer, self.max_batch = model, tokenizer, max_batch
         self.snapshots = Snapshots(snapshots)
         self.piece = CPU_PIECE if model.device.type == "cpu" else GPU_PIECE
-        ends = model.generation_config.eos_token_id
-        self.end_tokens = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
+        self.end_tokens = end_tokens(model, tokenizer)
         self.waiting: deque[Job] = deque()
         self.reading: list[Job] = []
         self.writing: list[Job] = []  # in the order of the rows of `_caches`

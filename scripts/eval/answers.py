@@ -6,6 +6,7 @@ import torch
 from transformers import DynamicCache
 
 from ...cache_norn import NornCache
+from ..prompts import end_tokens, pad_left
 from .documents import Question
 from .scoring import ANSWER_TOKENS, reply_row
 
@@ -31,8 +32,7 @@ def ask(model: Any, tokenizer: Any, cache: Any, questions: list[Question], batch
 @torch.no_grad()
 def generate(model: Any, cache: Any, prompts: list[list[int]], limit: int = ANSWER_TOKENS) -> list[list[int]]:
     """Greedy continuations of `cache` by each prompt, with no repetition penalty."""
-    stop = model.generation_config.eos_token_id
-    stops = stop if isinstance(stop, list) else [stop]
+    stops = end_tokens(model)
     branches = _Copies(model, cache, len(prompts)) if isinstance(cache, NornCache) else _SharedPrefix(model, cache)
     replies: list[list[int]] = [[] for _ in prompts]
     pending = dict(enumerate(prompts))
@@ -57,9 +57,8 @@ class _Copies:
         if list(tokens) != self.branches:
             self.cache = self.cache.select([self.branches.index(branch) for branch in tokens])
             self.branches = list(tokens)
-        width = max(map(len, tokens.values()))
-        padded = torch.tensor([[-1] * (width - len(row)) + row for row in tokens.values()], device=self.model.device)
-        return self.model(padded.clamp(min=0), padded >= 0, cache=self.cache, logits_to_keep=1).logits[:, -1]
+        ids, mask = pad_left(list(tokens.values()), self.model.device)
+        return self.model(ids, mask, cache=self.cache, logits_to_keep=1).logits[:, -1]
 
 
 class _SharedPrefix:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, StoppingCriteriaList
 
+from ..prompts import pad_left
+
 PASSAGE_TOKENS = 160
 PASSAGES = 6  # a text; they share its opening, so that later ones look back at earlier ones
 BATCH = 48
@@ -72,13 +74,9 @@ def write_prose(
 
     passages = []
     for start in range(0, len(rows), BATCH):
-        batch = [torch.tensor(row, device=model.device) for row in rows[start : start + BATCH]]
-        ids = torch.nn.utils.rnn.pad_sequence(batch, True, -1, padding_side="left")
+        ids, mask = pad_left(rows[start : start + BATCH], model.device, pad)
         written = model.generate(
-            ids.where(ids >= 0, pad),
-            settings,
-            attention_mask=(ids >= 0).long(),
-            stopping_criteria=StoppingCriteriaList([count_step]),
+            ids, settings, attention_mask=mask, stopping_criteria=StoppingCriteriaList([count_step])
         )
         passages += tokenizer.decode(written, skip_special_tokens=True)
     rng = random.Random(seed)

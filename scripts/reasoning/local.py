@@ -6,7 +6,6 @@ from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import GenerationConfig, PreTrainedConfig
 
 from ...identity_norn import weights_digest
@@ -14,7 +13,7 @@ from ..eval.answers import empty_cache, generate, read
 from ..eval.record import digest
 from ..eval.tables import Row
 from ..loading import load_model, load_tokenizer, pick_device, speed_up
-from ..prompts import encode_chat, shared_length
+from ..prompts import encode_chat, end_tokens, pad_left, shared_length
 from .asking import Asking, Replies
 from .grading import Reply
 
@@ -34,8 +33,7 @@ class LocalModel:
     @contextmanager
     def opened(self) -> Iterator[Row]:
         model = self.model = load_model(self.source, self.device, self.dtype, self.four_bit)
-        ends = model.generation_config.eos_token_id
-        ends = sorted({*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None})
+        ends = sorted(end_tokens(model, self.tokenizer))
         model.generation_config = GenerationConfig(eos_token_id=ends, pad_token_id=0)  # no sampling and no penalties
         config, _ = PreTrainedConfig.get_config_dict(self.source)  # as stored, without a later release's new defaults
         yield {
@@ -78,10 +76,8 @@ def _from_shared_start(model: Any, batches: list[list[list[int]]], limit: int) -
 
 def _from_scratch(model: Any, batches: list[list[list[int]]], limit: int) -> Iterator[list[int]]:
     """For any other architecture, whose cache may not be one that can be branched."""
-    ends = model.generation_config.eos_token_id
+    ends = end_tokens(model)
     for batch in batches:
-        width = max(map(len, batch))
-        padded = torch.tensor([[-1] * (width - len(row)) + row for row in batch], device=model.device)
-        rows = model.generate(padded.clamp(min=0), attention_mask=(padded >= 0).long(), max_new_tokens=limit)
-        for row in rows[:, width:].tolist():
+        ids, mask = pad_left(batch, model.device)
+        for row in model.generate(ids, attention_mask=mask, max_new_tokens=limit)[:, ids.shape[1] :].tolist():
             yield list(takewhile(lambda token: token not in ends, row))

@@ -13,7 +13,7 @@ from ...cache_norn import NornCache
 from ..data import read_documents
 from ..engine.pictures import expand_placeholders
 from ..eval.answers import generate, read
-from ..prompts import IMAGE, Message, encode_chat, encode_text, shared_length, text_part
+from ..prompts import IMAGE, Message, encode_chat, encode_text, end_tokens, shared_length, text_part
 from .alignment import Alignment
 from .examples import WORDINGS, Example
 from .tree import Branch, Filler, answer_logits, as_filler, grow
@@ -77,8 +77,7 @@ class Lessons:
         """The last message is the answer to learn, up to the token that ends the turn."""
         ids, (start,) = self._encode(messages, add_generation_prompt=False)
         answer_start = shared_length(ids, self._encode(messages[:-1])[0])
-        ends = self.model.generation_config.eos_token_id
-        ends = {*(ends if isinstance(ends, list) else [ends]), self.processor.tokenizer.eos_token_id}
+        ends = end_tokens(self.model, self.processor.tokenizer)
         stop = next((at + 1 for at in range(answer_start, len(ids)) if ids[at] in ends), len(ids))
         size = self.processor.tokens_per_picture
         ids[start : start + size] = range(-1 - row * size, -1 - (row + 1) * size, -1)
