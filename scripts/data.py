@@ -1,5 +1,6 @@
 """Reads users' data: text files, JSON lines, tables, folders of those, and `datasets` names."""
 
+import csv
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -66,8 +67,12 @@ def _records(source: str, split: str) -> Iterator[Record]:
 
 def _file_records(path: Path) -> Iterator[Record]:
     suffix = path.suffix.lower()
+    if path.is_file() and not path.stat().st_size:
+        raise ValueError(f"{path} is empty")
     if suffix in LINE_SUFFIXES:
         yield from _json_lines(path)
+    elif suffix == ".csv":
+        yield from _csv_rows(path)
     elif suffix in TABLE_SUFFIXES:
         yield from _rows(str(path), suffix[1:], data_files=str(path), split="train")
     elif (text := read_text(path)).strip():
@@ -93,11 +98,32 @@ def _json_lines(path: Path) -> Iterator[Record]:
             yield Record(where, fields)
 
 
+def _csv_rows(path: Path) -> Iterator[Record]:
+    """As spreadsheets save them. Every cell stays text, so "007" and "NA" are read as they stand."""
+    csv.field_size_limit(2**31 - 1)
+    try:
+        with path.open(encoding="utf-8-sig") as lines:
+            header = next(filter(str.strip, lines), "")
+            separator = max(",;\t", key=header.count)
+            names = [name.strip().lower() for name in next(csv.reader([header], delimiter=separator))]
+            for number, cells in enumerate(
+                csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), 1
+            ):
+                if any(cells[len(names) :]):
+                    raise ValueError(
+                        f"{path}, row {number} has more cells than the header; quote text with {separator!r}"
+                    )
+                if any(map(str.strip, cells)):
+                    yield Record(f"{path}, row {number}", dict(zip(names, cells, strict=False)))
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise ValueError(f"{path} is not a CSV file in UTF-8: {error}") from None
+
+
 def _rows(source: str, path: str, **arguments: Any) -> Iterator[Record]:
     from datasets import load_dataset
 
     try:
         for number, row in enumerate(load_dataset(path, streaming=True, **arguments), 1):
             yield Record(f"{source}, row {number}", row)
-    except (OSError, ValueError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         raise ValueError(f"{source} cannot be read as a data set: {error}") from None

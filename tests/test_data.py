@@ -41,11 +41,36 @@ def test_a_bad_line_is_refused_with_its_number(tmp_path, line, message):
     assert message in str(refusal.value)
 
 
-@pytest.mark.parametrize("name", ["empty.txt", "empty.jsonl", "folder"])
-def test_empty_data_is_refused(tmp_path, name):
+@pytest.mark.parametrize(
+    "saved",
+    [
+        'id,text\n1,"Élodie, twice.\nAgain."\n2,NA\n3,007\n',
+        '\ufeffID;Text \r\n1;"Élodie, twice.\r\nAgain."\r\n;\r\n2;NA\r\n3;007;\r\n',
+        '\nid\ttext\n1\t"Élodie, twice.\nAgain."\n2\tNA\n3\t007',
+        'id, text\n1, "Élodie, twice.\nAgain."\n2, NA\n3, 007\n\n',
+    ],
+)
+def test_a_csv_file_reads_the_same_however_it_was_saved(tmp_path, saved):
+    (tmp_path / "data.csv").write_bytes(saved.encode())
+    assert list(read_documents([str(tmp_path)])) == ["Élodie, twice.\nAgain.", "NA", "007"]
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [(b"text\nOne, two\n", "row 1 has more cells"), (b'text\n"cut', "not a CSV"), (b"text\ncaf\xe9", "UTF-8")],
+)
+def test_a_csv_file_that_would_be_misread_is_refused(tmp_path, saved, message):
+    (tmp_path / "data.csv").write_bytes(saved)
+    with pytest.raises(ValueError, match=message):
+        list(read_documents([str(tmp_path)]))
+
+
+@pytest.mark.parametrize("content", ["", "\n"])
+@pytest.mark.parametrize("name", ["empty.txt", "empty.jsonl", "empty.csv", "empty.json", "folder"])
+def test_empty_data_is_refused(tmp_path, name, content):
     path = tmp_path / name
-    path.write_text("\n") if path.suffix else path.mkdir()
-    with pytest.raises(ValueError, match=r"is empty|holds no data"):
+    path.write_text(content) if path.suffix else path.mkdir()
+    with pytest.raises(ValueError, match=r"is empty|holds no data|cannot be read"):
         list(read_records(str(path)))
 
 

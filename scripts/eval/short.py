@@ -35,6 +35,8 @@ def read_items(task: str, source: str, limit: int | None, seed: int) -> dict[str
         if missing := [name for name in FIELDS[task] if record.fields.get(name) is None]:
             raise ValueError(f'{record.where} has no field "{missing[0]}", which {task} needs')
         item = {name: record.fields[name] for name in FIELDS[task]}
+        if "label" in item:
+            item["label"] = int(item["label"])  # a CSV file gives text
         items.append((f"{task} {len(items)} {digest(item)}", item))
     random.Random(seed).shuffle(items)
     return dict(items[:limit])

@@ -63,7 +63,7 @@ def from_scene(scene: Scene) -> Example:
 
 
 def _from_record(record: Record, folder: Path) -> Example:
-    fields = {name: value for name, value in record.fields.items() if value is not None}
+    fields = {name: value for name, value in record.fields.items() if value not in (None, "")}
     source: bytes | Image.Image | Path
     match fields.get("image", fields.get("file_name")):
         case {"bytes": bytes(source)} | (Image.Image() as source):
