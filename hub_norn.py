@@ -10,6 +10,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import cached_file
 
 from .identity_norn import weights_digest
+from .nf4_norn import allow_nf4_repacking
 
 AUTO_MAP = {
     "AutoConfig": "configuration_norn.NornConfig",
@@ -33,12 +34,14 @@ def auto_map(config: PreTrainedConfig) -> dict[str, str]:
 
 class NornHubMixin(PreTrainedModel):
     papers: Mapping[str, bytes] = {}  # the card, licence and processor files of the repository that it came from
+    allow_nf4_repacking = allow_nf4_repacking
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        model = loaded[0] if kwargs.get("output_loading_info") else loaded
+        allow_nf4_repacking(model, False)
         if pretrained_model_name_or_path:
-            model = loaded[0] if kwargs.get("output_loading_info") else loaded
             where = {name: kwargs[name] for name in WHERE_TO_LOOK if name in kwargs}
             where |= {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
             found = {name: cached_file(pretrained_model_name_or_path, name, **where) for name in PAPERS}

@@ -29,7 +29,7 @@ def demo(
     four_bit: FourBit = False,
 ) -> None:
     """Read a long text in a fixed-size cache, and answer from far back in it."""
-    norn, tokenizer = load_norn(model, device, dtype, four_bit), load_tokenizer(model)
+    norn, tokenizer = load_norn(model, device, dtype, four_bit, only_generates=True), load_tokenizer(model)
     seed = random.randrange(10**6) if seed is None else seed
     rng, corpus, frame = random.Random(seed), Corpus(tokenizer, []), Frame(tokenizer)
     facts, window = Facts(rng), norn.config.sliding_window

@@ -71,7 +71,7 @@ def duet(
     from .engine.conversation import Conversation
     from .loading import load_norn, load_tokenizer
 
-    weights, tokenizer = load_norn(model, device, dtype, four_bit), load_tokenizer(model)
+    weights, tokenizer = load_norn(model, device, dtype, four_bit, only_generates=True), load_tokenizer(model)
     pair = {role: Conversation(weights, tokenizer, system, think) for role, system in INSTRUCTIONS.items()}
     for conversation in pair.values():
         attach_documents(conversation, documents)

@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAn
 from ..configuration_norn import NornConfig
 from ..linear_norn import cpu_product, is_plain_on_cpu
 from ..modeling_norn import NornForCausalLM
+from ..nf4_norn import allow_nf4_repacking
 
 AutoConfig.register("norn", NornConfig, exist_ok=True)
 AutoModelForCausalLM.register(NornConfig, NornForCausalLM, exist_ok=True)
@@ -74,6 +75,7 @@ def load_processor(name: str, required: bool = False) -> Any:
 def load_model(name: str, device: str = "auto", dtype: str = "auto", four_bit: bool = False, **overrides: Any) -> Any:
     """A Norn model or a donor, in evaluation mode. `overrides` replace fields of its config."""
     load_config(name)
+    only_generates = overrides.pop("only_generates", False)  # it will not be trained or saved
     unquantised = overrides.pop("unquantised", None)  # names of modules that NF4 leaves alone
     place = pick_device(device)
     precision = pick_dtype(dtype, place)
@@ -85,9 +87,11 @@ def load_model(name: str, device: str = "auto", dtype: str = "auto", four_bit: b
             bnb_4bit_compute_dtype=precision,
             llm_int8_skip_modules=unquantised,
         )
-    return AutoModelForCausalLM.from_pretrained(
+    model = AutoModelForCausalLM.from_pretrained(
         name, dtype=precision, device_map=place, trust_remote_code=False, **overrides
     )
+    allow_nf4_repacking(model, only_generates and precision == torch.bfloat16)  # its kernel has no other precision
+    return model
 
 
 def load_norn(name: str, device: str = "auto", dtype: str = "auto", four_bit: bool = False, **overrides: Any) -> Any:

@@ -6,10 +6,11 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import BitsAndBytesConfig, CompileConfig
 
 from norn import NornCache, NornForCausalLM
+from norn.scripts.loading import load_norn
 
 
-def load_nf4(folder, dtype=torch.bfloat16):
-    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+def load_nf4(folder, dtype=torch.bfloat16, **settings):
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", **settings)
     return NornForCausalLM.from_pretrained(folder, quantization_config=nf4, dtype=dtype, device_map="cpu")
 
 
@@ -41,6 +42,36 @@ def test_nf4_generates_saves_and_reloads_with_gates_scorer_and_state_in_fp32(tin
 
     NornForCausalLM.from_pretrained(tiny_folder)(ids).cache.save(tmp_path / "state")
     assert reloaded(ids, cache=NornCache.load(tmp_path / "state")).cache.get_seq_length() == 120
+
+
+@pytest.mark.parametrize("double_quant", [False, True])
+def test_generating_spoils_neither_training_nor_saving_on_a_cpu_that_could_repack(double_quant, tmp_path, monkeypatch):
+    monkeypatch.setattr(bnb.nn.modules, "has_avx512bf16", lambda: True)
+    tiny.model(memory_head_dim=32).save_pretrained(tmp_path / "plain")  # every shape suits the repacking
+    model, ids = load_nf4(tmp_path / "plain", bnb_4bit_use_double_quant=double_quant), tiny.ids(30)
+
+    def gradient():
+        return torch.autograd.grad(model.train()(ids, labels=ids).loss, model.model.embed_tokens.weight)[0]
+
+    before = gradient()
+    logits = model.eval().generate(ids, max_new_tokens=2, return_dict_in_generate=True, output_logits=True).logits[0]
+    assert torch.equal(gradient(), before)
+    model.save_pretrained(tmp_path / "nf4")
+    with torch.no_grad():
+        reloaded = NornForCausalLM.from_pretrained(tmp_path / "nf4", device_map="cpu")
+        assert torch.equal(reloaded(ids, logits_to_keep=1).logits[:, 0].float(), logits)
+
+
+@torch.no_grad()
+def test_a_model_that_only_generates_is_repacked_where_the_cpu_and_the_shape_allow(tiny_folder):
+    fast, plain = (load_norn(str(tiny_folder), "cpu", "bfloat16", True, only_generates=only) for only in (True, False))
+    assert tiny.relative_error(fast(tiny.ids(8)).logits, plain(tiny.ids(8)).logits) < 0.05
+
+    def repacked(layer):
+        return getattr(layer.weight.quant_state, "packing_format_for_cpu", False)
+
+    assert repacked(fast.model.layers[0].mlp.up_proj) == bnb.functional.has_avx512bf16()
+    assert not repacked(fast.model.layers[1].memory.out_proj) and not repacked(plain.model.layers[0].mlp.up_proj)
 
 
 @pytest.mark.parametrize(

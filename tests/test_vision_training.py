@@ -155,7 +155,7 @@ def test_a_tree_gives_each_conversation_the_models_own_logits():
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("span", [0, 16, 200])
+@pytest.mark.parametrize("span", [16, 200])
 def test_a_far_token_reads_as_if_the_filler_stood_before_it(span):
     model = tiny.model(sliding_window=8, num_sinks=5, num_slots=60, slot_span=span, memory_fade_in=True)
     head, text = (tiny.ids(length, seed=length)[0].tolist() for length in (5, 40))

@@ -7,6 +7,7 @@ from transformers import BitsAndBytesConfig, GenerationConfig, Qwen3Config, Qwen
 
 from ...configuration_norn import NornConfig
 from ...modeling_norn import NornForCausalLM
+from ...nf4_norn import allow_nf4_repacking
 from ..loading import load_model, load_norn, pick_device, pick_dtype
 
 SHARED_FIELDS = (
@@ -35,10 +36,10 @@ def _greedy_and_endless(norn: Any, donor: Any) -> Pair:
 
 
 def load_pair(name: str, donor: str | None, device: str, dtype: str, four_bit: bool) -> Pair:
-    norn = load_norn(name, device, dtype, four_bit)
+    norn = load_norn(name, device, dtype, four_bit, only_generates=True)
     if not (donor := donor or norn.config.donor):
         raise ValueError(f"{name} does not name its donor; pass --donor")
-    return _greedy_and_endless(norn, load_model(donor, device, dtype, four_bit))
+    return _greedy_and_endless(norn, load_model(donor, device, dtype, four_bit, only_generates=True))
 
 
 def random_pair(config: NornConfig, device: str, dtype: str, four_bit: bool) -> Pair:
@@ -59,9 +60,11 @@ def random_pair(config: NornConfig, device: str, dtype: str, four_bit: bool) -> 
     nf4 = BitsAndBytesConfig(**settings) if four_bit else None
 
     def load(kind: Any, config: Any, state_dict: dict[str, torch.Tensor]) -> Any:
-        return kind.from_pretrained(
+        model = kind.from_pretrained(
             None, config=config, state_dict=state_dict, dtype=precision, device_map=place, quantization_config=nf4
         )
+        allow_nf4_repacking(model, precision == torch.bfloat16)
+        return model
 
     norn = load(NornForCausalLM, config, weights)
     norn.config.weights_id = "random"

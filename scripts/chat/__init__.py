@@ -66,7 +66,7 @@ def chat(
     processor, pictures = load_processor(model, required=bool(images)), read_pictures(images)
     state_file = StateFile(state, read_only) if state else None
     conversation = Conversation(
-        load_norn(model, device, dtype, four_bit), load_tokenizer(model), system, think, processor
+        load_norn(model, device, dtype, four_bit, only_generates=True), load_tokenizer(model), system, think, processor
     )
     settings = Settings(max_tokens=max_tokens, temperature=temperature, seed=seed)
     session = Session(conversation, settings, state_file)

@@ -32,7 +32,7 @@ class LocalModel:
 
     @contextmanager
     def opened(self) -> Iterator[Row]:
-        model = self.model = load_model(self.source, self.device, self.dtype, self.four_bit)
+        model = self.model = load_model(self.source, self.device, self.dtype, self.four_bit, only_generates=True)
         ends = sorted(end_tokens(model, self.tokenizer))
         model.generation_config = GenerationConfig(eos_token_id=ends, pad_token_id=0)  # no sampling and no penalties
         config, _ = PreTrainedConfig.get_config_dict(self.source)  # as stored, without a later release's new defaults

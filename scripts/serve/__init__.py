@@ -73,7 +73,9 @@ def serve(
     limits = Limits(max_batch, max_queue, max_prompt_tokens, max_body_mb, snapshot_mb, max_pictures)
     name = Path(model).resolve().name if Path(model).exists() else model
     processor = load_processor(model)
-    service = Service(load_norn(model, device, dtype, four_bit), load_tokenizer(model), name, limits, processor)
+    service = Service(
+        load_norn(model, device, dtype, four_bit, only_generates=True), load_tokenizer(model), name, limits, processor
+    )
     server = make_server(service, access)
     listener.listen()
     address = f"[{host}]" if ":" in host else host

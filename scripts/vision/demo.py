@@ -30,7 +30,9 @@ def demo(
     """Describe a picture."""
     (scene,) = draw_scenes(1, f"demo {random.random() if seed is None else seed}")
     seen, processor = open_picture(picture or scene.draw()), load_processor(model, required=True)
-    conversation = Conversation(load_norn(model, device, dtype, four_bit), processor.tokenizer, processor=processor)
+    conversation = Conversation(
+        load_norn(model, device, dtype, four_bit, only_generates=True), processor.tokenizer, processor=processor
+    )
 
     def ask(measure: str) -> str:
         conversation.messages = []  # each question is asked afresh

@@ -62,7 +62,10 @@ def grow(branches: Sequence[Branch]) -> Tree:
 
 @torch.no_grad()
 def as_filler(model: Any, cache: NornCache, far_start: int) -> Filler:
-    """Leaves out the bank's `far_start` earliest tokens, since the tree's own stand in their place."""
+    """Leaves out the bank's `far_start` earliest tokens, since the tree's own stand in their place.
+
+    Those keep their true positions, as they do in the bank if half of `slot_span` covers them.
+    """
     window, length = model.config.sliding_window, cache.get_seq_length()
     place = window + int(bank_positions(torch.tensor(length - window), model.config.slot_span))
     turn = model.model.rotary_emb(torch.tensor([[place - length]], device=model.device), model.dtype, scaled=False)
@@ -72,7 +75,7 @@ def as_filler(model: Any, cache: NornCache, far_start: int) -> Filler:
         ring, later = state.attention.span(0, window), positions.argsort(2)[..., (positions[0, 0] < 0).sum() :]
         seen = ring._replace(keys=turn(ring.keys)).join(state.attention.span(window).take(later[..., far_start:]))
         layers.append((seen.keys, seen.values, state.memory))
-    return Filler(layers, place - far_start, 1 - window / length)
+    return Filler(layers, place - far_start, 1 - window / (length + 1))
 
 
 def answer_logits(model: Any, tree: Tree, pictures: Tensor, filler: Filler | None) -> Tensor:
