@@ -12,14 +12,18 @@ from torch import Tensor, nn
 
 FEW_TOKENS = 8  # up to here, a product is limited by reading the weights
 SPLIT_FROM = 2**17  # weights; a smaller matrix is not worth a second thread
-WIDEN_FROM = 4  # tokens; with fewer, converting the weights to fp32 costs more than it saves
+SEVERAL_TOKENS = 4  # with fewer, converting or rearranging the weights costs more than it saves
 WIDENED = 2**21  # weights at a time, so that the copy stays in the CPU's cache
 LARGE_BLOCK = 31 * 2**20  # bytes; glibc ignores a block of over 32 MiB
+TOKEN_GROUP = 32  # oneDNN keeps most of a megabyte for each shape that it meets, so it is shown few
 EMULATED = {
     dtype
     for dtype, name in ((torch.bfloat16, "bf16"), (torch.float16, "fp16"))
     if torch.backends.mkldnn.is_available() and not getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
 }
+# With AVX-512 on an AMD CPU, oneDNN is twice as fast as the BLAS that torch uses for fp32.
+WIDE_VECTORS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+BY_ONEDNN = {torch.float32, torch.bfloat16} if WIDE_VECTORS else set()
 
 
 def keep_freed_memory() -> None:
@@ -51,9 +55,14 @@ def cpu_product(x: Tensor, weight: Tensor, bias: Tensor | None = None, any_layou
     tokens = x.numel() // width
     if tokens == 1 and torch.compiler.is_compiling():
         out = (weight.float() * x.float().unsqueeze(-2)).sum(-1).to(x.dtype)  # compiles to one loop, on every thread
-    elif tokens >= WIDEN_FROM and x.dtype in EMULATED:
+    elif tokens >= SEVERAL_TOKENS and x.dtype in EMULATED:
         wide = x.float()
         out = torch.cat([F.linear(wide, part.float()).to(x.dtype) for part in weight.split(-(-WIDENED // width))], -1)
+    elif tokens >= SEVERAL_TOKENS and x.dtype in BY_ONEDNN and not torch.compiler.is_compiling():
+        flat = x.reshape(tokens, width)
+        if tokens > FEW_TOKENS and tokens % TOKEN_GROUP:
+            flat = F.pad(flat, (0, 0, 0, -tokens % TOKEN_GROUP))
+        return torch.ops.mkldnn._linear_pointwise(flat, weight, bias, "none", [], "")[:tokens].view(*x.shape[:-1], rows)
     elif 0 < tokens <= FEW_TOKENS and x.dtype == torch.float32 and (parts := _parts(rows, width)) > 1:
         # BLAS reads the matrix of so thin a product on one thread. As a batch of slices, every thread reads one.
         columns = x.reshape(1, tokens, width).mT.expand(parts, -1, -1)

@@ -7,8 +7,9 @@ from norn import linear_norn
 from norn.linear_norn import linear
 
 
-@pytest.fixture(autouse=True)
-def every_fast_path(monkeypatch):
+@pytest.fixture(autouse=True, params=sorted({False, torch.backends.mkldnn.is_available()}))
+def every_fast_path(monkeypatch, request):
+    monkeypatch.setattr(linear_norn, "BY_ONEDNN", {torch.float32} if request.param else set())
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     monkeypatch.setattr(linear_norn, "EMULATED", {torch.bfloat16})
     monkeypatch.setattr(linear_norn, "WIDENED", 2**16)
@@ -25,6 +26,15 @@ def test_it_gives_what_the_layer_does(shape, rows, dtype, tolerance):
     assert (out.dtype, out.shape, out.is_contiguous()) == (dtype, (*shape, rows), True)
     assert tiny.relative_error(out.float(), layer(x).float()) < tolerance
     assert tiny.relative_error(linear(layer, x, any_layout=True).float(), out.float()) < tolerance
+
+
+@torch.no_grad()
+def test_weights_may_lie_in_memory_in_any_order():
+    torch.manual_seed(0)
+    layer, x = nn.Linear(300, 512, bias=False), torch.randn(2, 9, 300)
+    for weight in (torch.randn(300, 512).T, torch.randn(512, 600)[:, ::2], torch.randn(300).expand(512, -1)):
+        layer.weight = nn.Parameter(weight)
+        assert tiny.relative_error(linear(layer, x), layer(x)) < 1e-5
 
 
 @torch.no_grad()

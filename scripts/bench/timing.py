@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 Name = TypeVar("Name", bound=Hashable)
-PATIENCE = 15.0  # seconds, after which a slow measurement takes no further round
+PATIENCE = 15.0  # seconds, after which a slow measurement takes no round past its second
 
 
 def now(device: torch.device) -> float:
@@ -35,13 +35,13 @@ def steady_timer(work: Callable[[], object], device: torch.device) -> Callable[[
 def take_turns(
     timers: Mapping[Name, Callable[[], float]], rounds: int, patience: float = PATIENCE
 ) -> dict[Name, dict[str, Any]]:
-    """Runs every timer once a round, in reverse order every other round."""
+    """Runs every timer once a round, in reverse order every other round. Two rounds so cancel a steady drift."""
     samples: dict[Name, list[float]] = {name: [] for name in timers}
     deadline = time.perf_counter() + patience
     for turn in range(rounds):
         for name in list(timers)[:: -1 if turn % 2 else 1]:
             samples[name].append(timers[name]())
-        if time.perf_counter() > deadline:
+        if turn and time.perf_counter() > deadline:
             break
     return {name: summary(values) for name, values in samples.items()}
 
