@@ -156,7 +156,7 @@ def plan_layout(rotary: NornRotary, tokens: Tokens, dtype: torch.dtype, step: bo
     inside = tokens.longest is not None and tokens.longest + positions.shape[1] <= config.sliding_window
     fade_in = None
     if config.memory_fade_in:
-        fade_in = (1 - config.sliding_window / (positions[..., None] + 1)).clamp(min=0).to(dtype)
+        fade_in = share_beyond_window(positions[..., None], config.sliding_window).to(dtype)
     bank_size = config.largest_bank
     blocks = [] if step or not config.sliding_window else range(0, positions.shape[1], BLOCK)
     return Layout(
@@ -171,6 +171,11 @@ def plan_layout(rotary: NornRotary, tokens: Tokens, dtype: torch.dtype, step: bo
         blocks=[_plan_block(rotary, tokens, first, bank_size, dtype) for first in blocks],
         step=_plan_step(rotary, tokens, bank_size, dtype) if step and config.sliding_window else None,
     )
+
+
+def share_beyond_window(positions: Tensor, window: int) -> Tensor:
+    """Of the document up to and including each position."""
+    return (1 - window / (positions + 1)).clamp(min=0)
 
 
 def bank_positions(positions: Tensor, span: int) -> Tensor:

@@ -72,11 +72,18 @@ def load_processor(name: str, required: bool = False) -> Any:
     return NornProcessor.from_pretrained(name, image_processor=pixels, tokenizer=load_tokenizer(name))
 
 
-def load_model(name: str, device: str = "auto", dtype: str = "auto", four_bit: bool = False, **overrides: Any) -> Any:
+def load_model(
+    name: str,
+    device: str = "auto",
+    dtype: str = "auto",
+    four_bit: bool = False,
+    *,
+    only_generates: bool = False,  # it will not be trained or saved
+    unquantised: list[str] | None = None,  # names of modules that NF4 leaves alone
+    **overrides: Any,
+) -> Any:
     """A Norn model or a donor, in evaluation mode. `overrides` replace fields of its config."""
     load_config(name)
-    only_generates = overrides.pop("only_generates", False)  # it will not be trained or saved
-    unquantised = overrides.pop("unquantised", None)  # names of modules that NF4 leaves alone
     place = pick_device(device)
     precision = pick_dtype(dtype, place)
     if four_bit:

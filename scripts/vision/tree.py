@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...cache_norn import NornCache
-from ...positions_norn import bank_positions
+from ...positions_norn import bank_positions, share_beyond_window
 
 BLOCK = 64  # queries that attend together, to the keys that any of them can see
 
@@ -75,7 +75,7 @@ def as_filler(model: Any, cache: NornCache, far_start: int) -> Filler:
         ring, later = state.attention.span(0, window), positions.argsort(2)[..., (positions[0, 0] < 0).sum() :]
         seen = ring._replace(keys=turn(ring.keys)).join(state.attention.span(window).take(later[..., far_start:]))
         layers.append((seen.keys, seen.values, state.memory))
-    return Filler(layers, place - far_start, 1 - window / (length + 1))
+    return Filler(layers, place - far_start, float(share_beyond_window(torch.tensor(length), window)))
 
 
 def answer_logits(model: Any, tree: Tree, pictures: Tensor, filler: Filler | None) -> Tensor:
