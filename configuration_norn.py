@@ -92,6 +92,7 @@ class NornConfig(transformers.PreTrainedConfig):
     tie_word_embeddings: bool = False
     initializer_range: float = 0.02
     use_cache: bool = True
+    use_kernels: bool = True
     pad_token_id: int | None = None
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
