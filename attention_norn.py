@@ -81,9 +81,11 @@ class NornAttention(nn.Module):
 
     def forward(
         self, x: Tensor, layout: Layout, state: Entries | None, remarks: Tensor | None
-    ) -> tuple[Tensor, Entries, Tensor]:
+    ) -> tuple[Tensor, Entries | None, Tensor | None]:
         """`remarks` [B, W] are the remark scores of the tokens in the ring. Returns the output and both anew."""
         q, k, v = self.project(x)
+        if layout.stateless:
+            return self.output(self.attend_to_all(layout.rotation(q), layout.rotation(k), v, layout)), None, None
         priority, new_remarks = self._score(x, layout, heads=k.shape[1])
         new = Entries(layout.rotation(k), v, priority)
         attends_to_all = self.config.full_prefill and state is None
@@ -99,7 +101,10 @@ class NornAttention(nn.Module):
             out = self._read_step(q, new, new_remarks, layout, layout.step, state, remarks)
         if attends_to_all:
             out = self.attend_to_all(layout.rotation(q), new.keys, v, layout)
-        return linear(self.o_proj, out.transpose(1, 2).flatten(2)), state, remarks
+        return self.output(out), state, remarks
+
+    def output(self, heads: Tensor) -> Tensor:
+        return linear(self.o_proj, heads.transpose(1, 2).flatten(2))
 
     def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Unrotated queries, keys and values, [B, heads, T, D]."""
@@ -135,7 +140,7 @@ class NornAttention(nn.Module):
     def _for_bank(self, leavers: Entries, remarks: Tensor, bank: Bank) -> Entries:
         """Tokens that leave the window, with the rotation and the final priority that they have in the bank."""
         priority = leavers.priority
-        if self.scorer is not None:
+        if self.scorer is not None and self.scorer.remark is not None:
             priority = priority.add(self.scorer.remark(remarks, bank.followers), alpha=POSITION_RANGE)
         return Entries(bank.key_rotation(leavers.keys), leavers.values, priority)
 

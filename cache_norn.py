@@ -1,23 +1,28 @@
 """NornCache: all that a model keeps between calls. Its size is fixed by the config and the number of rows."""
 
+import hashlib
 import json
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import Cache
 
+from .archive_norn import NO_ID, Archive, archive_bytes
 from .attention_norn import Entries
 from .files_norn import staged_file
 from .memory_layer import MemoryState
 from .positions_norn import EMPTY, POSITION_RANGE
 
-STATE_FORMAT_VERSION = 2
+STATE_FORMAT_VERSION = 3
+BACKLOG = 2**15  # columns that compiled calls can record before any other use of the cache
+SKIPPED, STARTS = -2, -4  # as recorded: a skipped token, and STARTS - id for the first token of a document
 IN_FP32 = (".trace", ".remarks")  # whatever the model's dtype
 
 
@@ -53,6 +58,12 @@ class NornCache(Cache):
         self.positions = torch.zeros(0, 0, dtype=torch.long)  # [rows, layers] real tokens of the current document
         self.system_closed = torch.zeros(0, dtype=torch.bool)  # [rows] whether its system turn is over
         self.columns = torch.zeros((), dtype=torch.long)  # tokens given, skipped ones included
+        self._archives: list[Archive | None] = []  # a row each; None in a copy that re-reads
+        # Compiled code cannot add to an archive, so it leaves its tokens here.
+        self._backlog = torch.zeros(0, BACKLOG, dtype=torch.int32)
+        self._backlog_size = torch.zeros((), dtype=torch.long)
+        self._has_backlog = False
+        self.interrupted = False  # true while a call is writing, and so afterwards if that call failed
         self.origin: Origin | None = None
         self.unchecked = False  # true from `load` until a model has checked the origin
         self.extra: dict[str, str] = {}
@@ -62,7 +73,57 @@ class NornCache(Cache):
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors().values())
+        """With every archive full. One that is not yet takes less."""
+        archives = sum(archive_bytes(archive.capacity) for archive in self._archives if archive)
+        return archives + sum(tensor.nbytes for tensor in self.tensors().values())
+
+    @property
+    def archives(self) -> list[Archive | None]:
+        if self._has_backlog:
+            if (size := int(self._backlog_size)) > BACKLOG:
+                raise ValueError(f"compiled calls read {size} tokens in a row, and a cache can archive only {BACKLOG}")
+            self._has_backlog = False
+            self._backlog_size.zero_()
+            self._archive(self._backlog[:, :size])
+        return self._archives
+
+    @archives.setter
+    def archives(self, archives: list[Archive | None]) -> None:
+        if len(self.archives) != len(archives):
+            self._clear_backlog(len(archives))
+        self._archives = archives
+
+    def _clear_backlog(self, rows: int) -> None:
+        with torch.inference_mode(False):
+            self._backlog = self.columns.new_empty(rows, BACKLOG, dtype=torch.int32)
+            self._backlog_size = self.columns.new_zeros(())
+
+    def record(self, ids: Tensor | None, length: int, mask: Tensor | None, starts: Tensor | None) -> None:
+        """Counts a call's tokens and archives the real ones. `ids` is None if the call has only embeddings."""
+        marked = self.positions.new_full((self.batch_size, length), NO_ID) if ids is None else ids.to(self.columns)
+        self.columns.add_(length)
+        if starts is not None:
+            marked = torch.where(starts, STARTS - marked, marked)
+            since_start = torch.where(starts.any(1), starts.flip(1).byte().argmax(1) + 1, self.columns)
+            self.columns.copy_(since_start.max())
+        if mask is not None:
+            marked = marked.where(mask, SKIPPED)
+        if torch.compiler.is_compiling():
+            places = (self._backlog_size + torch.arange(length, device=marked.device)) % BACKLOG
+            self._backlog.index_copy_(1, places, marked.int())
+            self._backlog_size.add_(length)
+            self._has_backlog = True
+        elif not marked.is_meta:
+            self._archive(marked)
+
+    def _archive(self, marked: Tensor) -> None:
+        def extended(archive: Archive, row: np.ndarray) -> Archive:
+            if len(starts := np.flatnonzero(row < SKIPPED)):
+                archive, row = Archive(archive.capacity), np.append(STARTS - row[starts[-1]], row[starts[-1] + 1 :])
+            return archive.extended(row[row != SKIPPED])
+
+        rows = zip(self.archives, marked.cpu().numpy(), strict=True)
+        self._archives = [archive and extended(archive, row) for archive, row in rows]
 
     @property
     def batch_size(self) -> int:
@@ -114,7 +175,7 @@ class NornCache(Cache):
         self._set_tensors({name: change(tensor) for name, tensor in self.tensors().items()})
         return self
 
-    def to(self, device: torch.device, dtype: torch.dtype) -> "NornCache":
+    def to(self, device: torch.device, dtype: torch.dtype | None = None, **_: Any) -> "NornCache":
         """Moves this cache to a model's device and dtype."""
         self._set_tensors(
             {
@@ -123,13 +184,15 @@ class NornCache(Cache):
             }
         )
         self.columns = self.columns.to(device)
+        self._clear_backlog(len(self.archives))
         return self
 
     def _view(self) -> "NornCache":
         view = NornCache()
         view._set_tensors(self.tensors())
         view.columns, view.extra = self.columns.clone(), dict(self.extra)
-        view.origin, view.unchecked = self.origin, self.unchecked
+        view.origin, view.unchecked, view.interrupted = self.origin, self.unchecked, self.interrupted
+        view.archives = self.archives
         return view
 
     def clone(self) -> "NornCache":
@@ -144,8 +207,9 @@ class NornCache(Cache):
 
     def select(self, rows: Tensor | Sequence[int]) -> "NornCache":
         """A copy of the given rows."""
-        index = torch.as_tensor(rows)
-        return self._view().apply_(lambda tensor: tensor[index.to(tensor.device)])
+        chosen = self._view()
+        chosen.reorder_cache(torch.as_tensor(rows))
+        return chosen
 
     @staticmethod
     def cat(caches: Sequence["NornCache"]) -> "NornCache":
@@ -153,16 +217,19 @@ class NornCache(Cache):
         joined, named = caches[0]._view(), [cache.tensors() for cache in caches]
         joined._set_tensors({name: torch.cat([tensors[name] for tensors in named]) for name in named[0]})
         joined.columns = torch.stack([cache.columns for cache in caches]).max()
+        joined.archives = [archive for cache in caches for archive in cache.archives]
+        joined.interrupted = any(cache.interrupted for cache in caches)
         return joined
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        self._set_tensors(self.select(beam_idx).tensors())
+        self.archives = [self.archives[row] for row in torch.arange(self.batch_size)[beam_idx.cpu()].tolist()]
+        self.apply_(lambda tensor: tensor[beam_idx.to(tensor.device)])
 
     def batch_select_indices(self, indices: Tensor) -> None:
         self.reorder_cache(indices)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.apply_(lambda tensor: tensor.repeat_interleave(repeats, 0))
+        self.reorder_cache(torch.arange(self.batch_size).repeat_interleave(repeats))
 
     def reset(self) -> None:
         self.__dict__.update(NornCache().__dict__)
@@ -171,11 +238,12 @@ class NornCache(Cache):
         if tokens_to_remove:
             raise ValueError("a NornCache cannot be rolled back; keep a copy from `cache.clone()` to return to")
 
-    def begin(self, model: Origin, rows: int, layers: int, device: torch.device) -> None:
+    def begin(self, model: Origin, rows: int, layers: int, archive_tokens: int, device: torch.device) -> None:
         self.origin, self.unchecked = model, False
         self.positions = torch.zeros(rows, layers, dtype=torch.long, device=device)
         self.system_closed = torch.zeros(rows, dtype=torch.bool, device=device)
         self.columns = torch.zeros((), dtype=torch.long, device=device)
+        self.archives = [Archive(archive_tokens)] * rows
 
     def adopt(self, model: Origin, device: torch.device, dtype: torch.dtype) -> None:
         """Hands a loaded state to the model that wrote it."""
@@ -187,6 +255,10 @@ class NornCache(Cache):
         first = next((state[0] for layer in self.layers for state in (layer.attention, layer.memory) if state), None)
         if first is not None and (self.positions.is_inference() or first.is_inference()):
             self.apply_(torch.clone).columns = self.columns.clone()
+
+    def check_whole(self) -> None:
+        if self.interrupted:
+            raise ValueError("a call that was writing this cache did not finish; use a copy from before, or a new one")
 
     def check_origin(self, model: Origin) -> None:
         if self.origin is None:
@@ -205,13 +277,20 @@ class NornCache(Cache):
 
     def save(self, path: str | os.PathLike, extra: dict[str, str] | None = None) -> None:
         """Writes one safetensors file, whole or not at all. `extra` comes back as the loaded cache's `.extra`."""
+        self.check_whole()
+        archives = [archive for archive in self.archives if archive]
+        tensors = {**self.tensors(), "columns": self.columns}
+        for row, archive in enumerate(archives):
+            tensors[f"archives.{row}.ids"] = torch.tensor(archive.ids())
+            tensors[f"archives.{row}.holograms"] = torch.tensor(np.frombuffer(b"".join(archive.holograms), np.uint8))
         metadata = {
             "format": "norn-state",
             "format_version": str(STATE_FORMAT_VERSION),
             "origin": json.dumps(self.origin and self.origin._asdict()),
+            "archives": json.dumps([archive[:3] for archive in archives]),
             "extra": json.dumps(self.extra if extra is None else extra),
         }
-        write_tensors(path, {**self.tensors(), "columns": self.columns}, metadata)
+        write_tensors(path, tensors, metadata | {"checksum": _checksum(tensors, metadata)})
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> "NornCache":
@@ -220,22 +299,45 @@ class NornCache(Cache):
             raise FileNotFoundError(f"there is no file {path}")
         cache = cls()
         try:
-            with safe_open(path, "pt") as file:
-                metadata = file.metadata() or {}
-                if metadata.get("format") != "norn-state":
-                    raise ValueError(f"{path} is not a Norn state")
-                if int(version := metadata["format_version"]) > STATE_FORMAT_VERSION:
-                    raise ValueError(
-                        f"{path} has state format {version}, and this Norn reads up to {STATE_FORMAT_VERSION}"
-                    )
-                named = {name: tensor.clone() for name, tensor in file.get_tensors().items()}  # not the file's pages
+            named, metadata = _read_state(path)
             cache._set_tensors(named)
             cache.columns, cache.extra = named["columns"], json.loads(metadata["extra"])
             origin = json.loads(metadata["origin"])
         except (SafetensorError, KeyError) as error:
             raise ValueError(f"{path} is truncated, or is not a Norn state: {error}") from None
         cache.origin, cache.unchecked = origin and Origin(**origin), True
+        if "archives" not in metadata:  # before version 3, a state did not know its tokens
+            cache.archives = [Archive(0, first, None) for first in cache.positions[:, :1].flatten().tolist()]
+            return cache
+        cache.archives = [
+            Archive.unpack(
+                *fields, named[f"archives.{row}.ids"].numpy(), named[f"archives.{row}.holograms"].numpy().tobytes()
+            )
+            for row, fields in enumerate(json.loads(metadata["archives"]))
+        ]
         return cache
+
+
+def _read_state(path: str | os.PathLike) -> tuple[dict[str, Tensor], dict[str, str]]:
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        if metadata.get("format") != "norn-state" or not (version := metadata["format_version"]).isdecimal():
+            raise ValueError(f"{path} is not a Norn state")
+        if int(version) > STATE_FORMAT_VERSION:
+            raise ValueError(f"{path} has state format {version}, and this Norn reads up to {STATE_FORMAT_VERSION}")
+        named = {name: tensor.clone() for name, tensor in file.get_tensors().items()}  # not the file's pages
+    checksum = metadata.pop("checksum", None)
+    if (checksum or int(version) >= 3) and checksum != _checksum(named, metadata):
+        raise ValueError(f"{path} is damaged: its contents do not match its checksum")
+    return named, metadata
+
+
+def _checksum(tensors: dict[str, Tensor], metadata: dict[str, str]) -> str:
+    digest = hashlib.sha256(json.dumps(metadata, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def write_tensors(path: str | os.PathLike, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:

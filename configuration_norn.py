@@ -12,7 +12,8 @@ if Version(transformers.__version__).release < (5, 27):
         f"Norn needs transformers 5.27 or newer, and this is {transformers.__version__}: pip install -U transformers"
     )
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+MOST_ARCHIVE_TOKENS = 2**24
 ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 
 _V20 = {
@@ -51,6 +52,10 @@ _SMALLEST = {
     "slot_span": 0,
     "slot_horizon": 1,
     "scorer_size": 1,
+    "archive_tokens": 0,
+    "hologram_depth": 0,
+    "spelling_tokens": 0,
+    "spelling_bytes": 0,
     "memory_heads": 1,
     "memory_head_dim": 2,
     "memory_copies": 1,
@@ -103,11 +108,21 @@ class NornConfig(transformers.PreTrainedConfig):
     num_slots: int = 512
     slot_shares: list[float] | None = None
     slot_span: int = 0
+    slot_exact_share: float = 0.5
     slot_horizon: int = 2**21
+    slot_remarks: bool = True
     scorer_size: int = 64
     system_start_ids: list[int] | None = None
     system_end_id: int | None = None
     full_prefill: bool = False
+
+    # Archive and recall
+    archive_tokens: int = 0
+    hologram_depth: int = 3
+    spelling_tokens: int = 0
+    spelling_bytes: int = 0
+    turn_markers: list[dict[str, Any]] | None = None
+    line_break_ids: list[int] | None = None
 
     # Memory
     memory_layers: Any = None  # default: the odd layers
@@ -218,6 +233,14 @@ class NornConfig(transformers.PreTrainedConfig):
             raise ValueError(f"memory_layers must be distinct layers below {self.num_hidden_layers}, not {layers}")
         if not (self.sliding_window or layers):
             raise ValueError("with sliding_window=0 there is no attention, so memory_layers must not be empty")
+        if not 0 <= self.slot_exact_share <= 1:
+            raise ValueError(f"slot_exact_share must be from 0 to 1, not {self.slot_exact_share}")
+        if self.archive_tokens and not self.spelling_tokens:
+            raise ValueError("archive_tokens needs the holograms and spelling that `norn add-recall` gives a model")
+        if self.archive_tokens > MOST_ARCHIVE_TOKENS:
+            raise ValueError(f"archive_tokens must be at most {MOST_ARCHIVE_TOKENS}, not {self.archive_tokens}")
+        if self.archive_tokens and not self.sliding_window:
+            raise ValueError("recalled text is re-read through the window, so archive_tokens needs a sliding_window")
         if self.vision_config is not None and self.image_token_id not in range(self.vocab_size):
             raise ValueError(f"a vision_config needs an image_token_id below vocab_size, not {self.image_token_id}")
 

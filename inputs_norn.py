@@ -1,13 +1,12 @@
-"""Reads a call's arguments: checks them, cuts a long input into chunks, and places its tokens after the cache's."""
+"""Reads a call's arguments: checks them, cuts a long input into chunks, and finds its documents and system turns."""
 
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
-from .cache_norn import NornCache
 from .configuration_norn import NornConfig
-from .positions_norn import Tokens, count_since, locate_tokens
+from .positions_norn import Tokens, count_since
 
 Inputs = dict[str, Tensor | None]
 
@@ -26,7 +25,10 @@ def split_inputs(inputs: Inputs, size: int, last_at_least: int) -> list[Inputs]:
     ]
 
 
-def place_tokens(cache: NornCache, hidden: Tensor, mask: Tensor | None, position_ids: Tensor | None) -> Tokens:
+def mask_and_starts(
+    hidden: Tensor, mask: Tensor | None, position_ids: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """Which tokens [B, T] are real, and which start a document."""
     rows, length, _ = hidden.shape
     if length == 0:
         raise ValueError("the input has no tokens")
@@ -40,7 +42,7 @@ def place_tokens(cache: NornCache, hidden: Tensor, mask: Tensor | None, position
         starts = starts if mask is None else starts & mask
         if length == 1 and not torch.compiler.is_compiling() and not starts.any():
             starts = None
-    return locate_tokens(cache.positions[:, 0], length, mask, starts, fresh=not cache.layers)
+    return mask, starts
 
 
 def find_system_turn(config: NornConfig, ids: Tensor, tokens: Tokens, closed: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ Each option (docs/options.md) is None unless the config asks for it.
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import initialization as init
@@ -26,17 +27,19 @@ from .critic_norn import Chooser, CriticSamplingMixin, EnergyCritic
 from .depth_buffer_norn import DepthRead, store
 from .early_exit_norn import Descent, Halting
 from .generation_norn import NornGenerationMixin, as_norn_cache
+from .holograms_norn import Holograms
 from .hub_norn import NornHubMixin
 from .identity_norn import origin_of
-from .inputs_norn import find_system_turn, marker_ids, place_tokens, split_inputs
+from .inputs_norn import find_system_turn, marker_ids, mask_and_starts, split_inputs
 from .linear_norn import keep_freed_memory, linear
 from .memories_norn import MEMORIES
 from .memory_layer import Memory
 from .mixture_norn import MixtureMLP
-from .positions_norn import Layout, NornRotary, Tokens, plan_layout
+from .positions_norn import Layout, NornRotary, Tokens, locate_tokens, plan_layout, stateless_layout
 from .precision_norn import KEPT_IN_FP32
 from .scorer_norn import SlotScorer
 from .trace_norn import trace_memory
+from .transcript_norn import Spelling
 
 PREFILL_CHUNK = 1024  # tokens a row that a long prompt is read in
 
@@ -77,24 +80,24 @@ class NornBlock(GradientCheckpointingLayer):
     ) -> tuple[Tensor, LayerState, Tensor | None]:
         """Returns the new hidden states, the new state, and any auxiliary loss."""
         entries, remarks, memory, second_memory = state or LayerState()
-        if self.depth_read is not None:
+        if self.depth_read is not None and stored is not None:
             hidden = hidden + self.depth_read(hidden, stored)
         x = self.input_layernorm(hidden)
         if self.self_attn is not None:
             attended, entries, remarks = self.self_attn(x, layout, entries, remarks)
             hidden = hidden + attended
-        if self.memory is not None:
-            hidden, memory = _add_recall(hidden, self.memory, x, layout, memory)
-        if self.second_memory is not None:
-            hidden, second_memory = _add_recall(hidden, self.second_memory, hidden, layout, second_memory)
+        if self.memory is not None and not layout.stateless:
+            hidden, memory = _add_read(hidden, self.memory, x, layout, memory)
+        if self.second_memory is not None and not layout.stateless:
+            hidden, second_memory = _add_read(hidden, self.second_memory, hidden, layout, second_memory)
         x = self.post_attention_layernorm(hidden)
         loss = self.mlp.imbalance(x, layout.mask) if self.training and isinstance(self.mlp, MixtureMLP) else None
         return hidden + self.mlp(x), LayerState(entries, remarks, memory, second_memory), loss
 
 
-def _add_recall(hidden: Tensor, memory: nn.Module, x: Tensor, layout: Layout, state: Any) -> tuple[Tensor, Any]:
-    recalled, state = memory(x, state, layout.mask, layout.starts, in_place=layout.in_place, silent=layout.faded_out)
-    return hidden + (recalled if layout.fade_in is None else recalled * layout.fade_in), state
+def _add_read(hidden: Tensor, memory: nn.Module, x: Tensor, layout: Layout, state: Any) -> tuple[Tensor, Any]:
+    read, state = memory(x, state, layout.mask, layout.starts, in_place=layout.in_place, silent=layout.faded_out)
+    return hidden + (read if layout.fade_in is None else read * layout.fade_in), state
 
 
 class NornPreTrainedModel(NornHubMixin):
@@ -104,7 +107,7 @@ class NornPreTrainedModel(NornHubMixin):
     _no_split_modules = ["NornBlock"]
     _keep_in_fp32_modules = list(KEPT_IN_FP32)
     _keep_in_fp32_modules_strict = list(KEPT_IN_FP32)
-    _keys_to_ignore_on_load_unexpected = [r"\.scorer\.", r"memory\."]  # either can be turned off when loading
+    _keys_to_ignore_on_load_unexpected = [r"\.scorer\.", r"memory\.", r"holograms\.", r"spelling\."]  # if turned off
     _supports_sdpa = True
     _can_compile_fullgraph = True
 
@@ -114,7 +117,7 @@ class NornPreTrainedModel(NornHubMixin):
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, SlotScorer | Memory | MixtureMLP | DepthRead | Halting | AdapterBank):
+        if isinstance(module, SlotScorer | Memory | Holograms | Spelling | MixtureMLP | DepthRead | Halting | AdapterBank):
             module.reset_parameters()
         elif isinstance(module, NornRotary):
             init.copy_(module.steps, module.frequencies()[0])
@@ -131,6 +134,8 @@ class NornModel(NornPreTrainedModel):
         self.layers = nn.ModuleList(NornBlock(config, index) for index in range(config.num_hidden_layers))
         self.norm = NornRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.rotary_emb = NornRotary(config)
+        self.holograms = Holograms(config) if config.archive_tokens else None
+        self.spelling = Spelling(config) if config.archive_tokens else None
         self.halting = Halting(config) if config.early_exit else None
         self.critic = EnergyCritic(config) if config.energy_critic else None
         self.vision = None
@@ -152,6 +157,25 @@ class NornModel(NornPreTrainedModel):
             embeds = self.vision.place(embeds, input_ids, pixel_values)
         return embeds, None if pixel_values is None else torch.as_tensor(input_ids == self.config.image_token_id)
 
+    @torch.no_grad()
+    def early_states(self, ids: np.ndarray) -> Tensor:
+        """[T, hidden] after `hologram_depth` layers. The tokens are read on their own, so only they decide it."""
+        opening = self.config.bos_token_id or 0  # a first token serves as attention's sink, and says nothing itself
+        hidden = self.embed_tokens(torch.tensor([[opening, *ids.clip(min=0).tolist()]], device=self.device))
+        layout = stateless_layout(self.rotary_emb, torch.arange(len(ids) + 1, device=hidden.device)[None], hidden.dtype)
+        for layer in self.layers[: self.config.hologram_depth]:
+            hidden = layer(hidden, layout, None, None)[0]
+        return hidden[0, 1:]
+
+    def write_holograms(self, ids: np.ndarray) -> bytes:
+        assert self.holograms is not None
+        return self.holograms.write(self.holograms(self.early_states(ids)))
+
+    def index_archives(self, cache: NornCache) -> None:
+        """Writes the holograms of the pages that have filled since the last call."""
+        if self.holograms is not None:
+            cache.archives = [archive and archive.indexed(self.write_holograms) for archive in cache.archives]
+
     @accepts_past_key_values
     @can_return_tuple
     def forward(
@@ -166,11 +190,14 @@ class NornModel(NornPreTrainedModel):
         output_attentions: bool | None = None,
         pixel_values: Tensor | None = None,
         pictured: Tensor | None = None,
+        embedded_ids: Tensor | None = None,
+        skimmed: Tensor | None = None,
         **kwargs: Any,
     ) -> NornOutput:
         """A 0 in `attention_mask` skips a token, and a 0 in `position_ids` starts a new document.
 
-        `pictured` [B, T] marks the `inputs_embeds` that come from pictures, which are kept longer than text.
+        `pictured` [B, T] marks the `inputs_embeds` that come from pictures, which are kept longer than text, and
+        `embedded_ids` [B, T] are their ids, for the archive. Tokens marked in `skimmed` [B, T] go to the archive alone.
         """
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("pass exactly one of input_ids and inputs_embeds")
@@ -183,15 +210,28 @@ class NornModel(NornPreTrainedModel):
         hidden: Any = inputs_embeds
         if hidden is None or pixel_values is not None:
             hidden, pictured = self.embed(input_ids, pixel_values)
-        cache = self._ready_cache(cache, hidden)
-        tokens = place_tokens(cache, hidden, attention_mask, position_ids)._replace(pictured=pictured)
+        cache, is_given = self._ready_cache(cache, hidden), cache is not None
+        mask, starts = mask_and_starts(hidden, attention_mask, position_ids)
+        cache.interrupted = True
+        if returns_cache:
+            cache.record(embedded_ids if input_ids is None else input_ids, hidden.shape[1], mask, starts)
+        if is_given and not (self.training or torch.compiler.is_compiling()):  # otherwise recall does it
+            self.index_archives(cache)
+        if skimmed is not None:
+            mask = ~skimmed.to(hidden.device) if mask is None else mask & ~skimmed.to(hidden.device)
+            if cache.layers and not mask.any():
+                cache.interrupted = False
+                return NornOutput(last_hidden_state=torch.zeros_like(hidden), cache=cache)
+
+        tokens = locate_tokens(cache.positions[:, 0], hidden.shape[1], mask, starts, fresh=not cache.layers)
+        tokens = tokens._replace(pictured=pictured)
         if self.config.system_start_ids and self.config.num_slots:
             ids = marker_ids(self.config, self.embed_tokens, hidden) if input_ids is None else input_ids
             system = find_system_turn(self.config, ids.to(hidden.device), tokens, cache.system_closed)
             tokens = tokens._replace(system=system)
-        cache.columns.add_(hidden.shape[1])
 
         hidden, layer_inputs, losses = self._run_layers(hidden, tokens, cache, returns_cache, output_hidden_states)
+        cache.interrupted = False
         hidden = self.norm(hidden)
         if self.critic is not None and self.training:
             losses.append(self.critic.loss(hidden))
@@ -233,8 +273,9 @@ class NornModel(NornPreTrainedModel):
 
     def _ready_cache(self, given: NornCache | None, hidden: Tensor) -> NornCache:
         cache = as_norn_cache(given)
+        cache.check_whole()
         if not cache.layers:
-            cache.begin(origin_of(self), len(hidden), len(self.layers), hidden.device)
+            cache.begin(origin_of(self), len(hidden), len(self.layers), self.config.archive_tokens, hidden.device)
         elif cache.unchecked:
             cache.adopt(origin_of(self), hidden.device, hidden.dtype)
         if cache.batch_size != len(hidden):
@@ -269,18 +310,23 @@ class NornForCausalLM(NornPreTrainedModel, CriticSamplingMixin, NornGenerationMi
         prefill_chunk_size: int | None = None,
         pixel_values: Tensor | None = None,
         pictured: Tensor | None = None,
+        skimmed: Tensor | None = None,
         chooser: Chooser | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
         """When only the last logits are wanted, as in `generate`, a long input is read in chunks and in flat memory."""
+        embedded_ids = None
         if pixel_values is not None:  # first, since a picture may straddle two chunks
-            (inputs_embeds, pictured), input_ids = self.model.embed(input_ids, pixel_values), None
+            inputs_embeds, pictured = self.model.embed(input_ids, pixel_values)
+            embedded_ids, input_ids = input_ids, None
         inputs = {
             "input_ids": input_ids,
             "inputs_embeds": inputs_embeds,
             "attention_mask": attention_mask,
             "position_ids": position_ids,
             "pictured": pictured,
+            "embedded_ids": embedded_ids,
+            "skimmed": skimmed,
         }
         wants_everything = kwargs.get("output_hidden_states") or self.config.output_hidden_states
         returns_cache = _returns_cache(self.config, cache, use_cache)

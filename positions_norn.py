@@ -23,7 +23,6 @@ SINK = PINNED + 2**61
 EMPTY = -(2**62)
 
 LOOK_AHEAD = 12  # tokens, its own included, whose scores decide whether a token is part of a remark
-EXACT_SHARE = 0.5  # of `slot_span`, over which the bank keeps true positions
 PICTURE_TURNOVERS = 64  # a picture's extra lifetime, in multiples of the slots
 TURN = 2**48  # fixed-point steps in a full circle
 
@@ -139,6 +138,7 @@ class Layout(NamedTuple):
     in_place: bool  # one token a row and no gradient: states are overwritten
     blocks: list[Block]
     step: Step | None
+    stateless: bool = False  # the tokens attend to each other alone, with no cache and no memory
 
 
 def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -173,14 +173,19 @@ def plan_layout(rotary: NornRotary, tokens: Tokens, dtype: torch.dtype, step: bo
     )
 
 
+def stateless_layout(rotary: NornRotary, positions: Tensor, dtype: torch.dtype) -> Layout:
+    rotation = rotary(positions, dtype)
+    return Layout(positions.shape[1], None, None, rotation, positions[:, None], None, False, False, [], None, True)
+
+
 def share_beyond_window(positions: Tensor, window: int) -> Tensor:
     """Of the document up to and including each position."""
     return (1 - window / (positions + 1)).clamp(min=0)
 
 
-def bank_positions(positions: Tensor, span: int) -> Tensor:
+def bank_positions(positions: Tensor, span: int, exact_share: float) -> Tensor:
     """The bank has its own positions, which keep the tokens' order and never pass `span`."""
-    exact = int(span * EXACT_SHARE)
+    exact = int(span * exact_share)
     beyond, room = (positions - exact).clamp(min=0), span - exact
     return positions - beyond + beyond * room // (beyond + room).clamp(min=1)
 
@@ -188,7 +193,7 @@ def bank_positions(positions: Tensor, span: int) -> Tensor:
 def _bank_rotations(rotary: NornRotary, positions: Tensor, dtype: torch.dtype) -> tuple[Rotation, Rotation]:
     window = rotary.config.sliding_window
     leaving = (positions - window).clamp(min=0)
-    compressed = bank_positions(leaving, rotary.config.slot_span)
+    compressed = bank_positions(leaving, rotary.config.slot_span, rotary.config.slot_exact_share)
     return rotary(compressed + window, dtype), rotary(compressed - leaving, dtype, scaled=False)
 
 

@@ -15,23 +15,23 @@ HEAD_TURNOVERS = 16
 
 
 class SlotScorer(KeptInFp32):
-    """A lifetime has two parts: what a key/value head will want from the token, and whether it is part of a remark.
+    """A lifetime says how much a key/value head will want from the token.
 
-    A remark is a statement that stands out from its text, and so may be asked about much later. Its first words rarely
-    show it, so that part waits until the token leaves the window, and then also weighs the tokens that followed.
+    With `slot_remarks` it has a second part, for a remark: a statement that stands out from its text. Its first words
+    rarely show it, so that part waits until the token leaves the window, and then also weighs the tokens that followed.
 
     Choosing slots has no gradient, so the weights are buffers: `norn convert` fits them and fine-tuning leaves them.
     """
 
     def __init__(self, config: NornConfig, slots: int) -> None:
         super().__init__()
-        self.horizon, self.slots = config.slot_horizon, slots
-        size, scores = config.scorer_size, config.num_key_value_heads + 1
+        self.horizon, self.slots, self.heads = config.slot_horizon, slots, config.num_key_value_heads
+        size, scores = config.scorer_size, config.num_key_value_heads + config.slot_remarks
         self.hidden_weight = nn.Buffer(torch.empty(size, config.hidden_size, dtype=torch.float32))
         self.hidden_bias = nn.Buffer(torch.empty(size, dtype=torch.float32))
         self.score_weight = nn.Buffer(torch.empty(scores, size, dtype=torch.float32))
         self.score_bias = nn.Buffer(torch.empty(scores, dtype=torch.float32))
-        self.remark = RemarkLifetime(config)
+        self.remark = RemarkLifetime(config) if config.slot_remarks else None
 
     def reset_parameters(self) -> None:
         """Unfitted lifetimes are all equal, so the slots keep the latest tokens."""
@@ -43,7 +43,8 @@ class SlotScorer(KeptInFp32):
         with without_autocast(x.device):
             hidden = F.silu(F.linear(x.detach().to(self.hidden_weight.dtype), self.hidden_weight, self.hidden_bias))
             scores = F.linear(hidden, self.score_weight, self.score_bias).float()
-        return _lifetime(scores[..., :-1], self.horizon).clamp_(max=HEAD_TURNOVERS * self.slots).mT, scores[..., -1]
+        lifetimes = _lifetime(scores[..., : self.heads], self.horizon).clamp_(max=HEAD_TURNOVERS * self.slots)
+        return lifetimes.mT, scores[..., self.heads :].sum(-1)
 
 
 class RemarkLifetime(nn.Module):

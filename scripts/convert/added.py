@@ -16,7 +16,10 @@ from ..fit.layers import is_added
 from .donor import Donor
 
 FORMAT = "norn-added-weights-1"
-SETTINGS = ("sliding_window", "num_sinks", "num_slots", "slot_shares", "slot_span", "slot_horizon", "scorer_size")
+SETTINGS = ("sliding_window", "num_sinks", "num_slots", "scorer_size", "archive_tokens", "hologram_depth")
+SETTING_GROUPS = ("slot_", "memory_", "second_memory_", "adapter_")
+# What a file means by leaving these out.
+UNSTATED = {name: getattr(NornConfig, name) for name in ("archive_tokens", "slot_remarks", "slot_exact_share")}
 
 
 class AddedWeights(NamedTuple):
@@ -29,6 +32,7 @@ class AddedWeights(NamedTuple):
         stored = {
             name: tensor.detach().to("cpu", torch.float32 if set(name.split(".")) & set(KEPT_IN_FP32) else donor.dtype)
             for name, tensor in tensors.items()
+            if _is_fitted(name)
         }
         settings = {name: value for name, value in config.to_dict().items() if _is_setting(name)}
         return cls(
@@ -39,7 +43,7 @@ class AddedWeights(NamedTuple):
         """Those that a model of this config has; refuses if any is missing."""
         with torch.device("meta"):
             needed = {
-                name: value.shape for name, value in NornForCausalLM(config).state_dict().items() if is_added(name)
+                name: value.shape for name, value in NornForCausalLM(config).state_dict().items() if _is_fitted(name)
             }
         for name, shape in needed.items():
             if name not in self.tensors or self.tensors[name].shape != shape:
@@ -54,8 +58,12 @@ class AddedWeights(NamedTuple):
         tensors, notes = read_noted_tensors(path, FORMAT, "a file of added weights", "--save-weights")
         if notes["donor_digest"] != donor.digest:
             raise ValueError(f"{path} was fitted for {notes['donor']}, and {donor.name} has other weights")
-        return cls(tensors, notes)
+        return cls(tensors, notes | {"settings": UNSTATED | notes["settings"]})
+
+
+def _is_fitted(name: str) -> bool:
+    return is_added(name) and ".spelling." not in name
 
 
 def _is_setting(name: str) -> bool:
-    return name in SETTINGS or name.startswith(("memory_", "second_memory_", "adapter_"))
+    return name in SETTINGS or name.startswith(SETTING_GROUPS)

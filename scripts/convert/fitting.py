@@ -9,24 +9,21 @@ from typing import Any, NamedTuple
 import torch
 from rich.console import Console
 from rich.progress import Progress as Bars
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from ...cache_norn import write_tensors
 from ...configuration_norn import NornConfig
-from ..fit.calibration import Calibration, build_calibration, read_texts
-from ..fit.layers import Progress, Weights, fit_layers
+from ..fit.calibration import build_calibration, read_texts
+from ..fit.layers import LayerFitter, Progress
 from ..fit.prose import count_steps, library_texts, write_prose
-from ..fit.shares import measure_shares
 from ..loading import load_model, pick_device, pick_dtype, speed_up
 from .added import AddedWeights
 from .donor import Donor
 
 LONGEST_SEQUENCE = 8192
-DIVIDED_SPAN = 7680
 FP32_PARAMETERS = 10**9  # a larger donor writes its prose in half precision on any CPU, to fit in memory
-
-Shares = list[float] | None
 
 
 class Fitting(NamedTuple):
@@ -40,51 +37,43 @@ class Fitting(NamedTuple):
 
 
 def fit(donor: Donor, config: NornConfig, tokenizer: Any, fitting: Fitting, checkpoint: Path) -> AddedWeights:
-    """Dividing the slots sets the config's `slot_shares` and lengthens its `slot_span`."""
-    if divided := fitting.divide_slots and config.num_slots > 0:
-        config.slot_span = min(DIVIDED_SPAN, donor.reach - config.sliding_window)
+    """Dividing the slots sets the config's `slot_shares`."""
     device, console = pick_device(fitting.device), Console(stderr=True)
+    dtype = torch.bfloat16 if pick_dtype(fitting.dtype, device) == torch.bfloat16 else torch.float32
+    divided = fitting.divide_slots and config.num_slots > 0
     # Long enough for tokens to compete for the slots, where the donor reaches that far.
     length = min(3 * (config.sliding_window + config.num_slots), donor.reach, LONGEST_SEQUENCE, fitting.tokens)
     length = max(length, config.sliding_window + 128)
     sequences = -(-fitting.tokens // length)
     texts = read_texts(fitting.texts, length)
     # A checkpoint serves only the job that wrote it.
-    job = json.dumps([config.to_dict(), donor.digest, texts, fitting.tokens, divided, fitting.seed], sort_keys=True)
-    job = hashlib.sha256(job.encode()).hexdigest()
-
-    def donor_layer(index: int) -> Weights:
-        return donor.tensors(f"model.layers.{index}.")
+    settings = [config.to_dict(), donor.digest, texts, fitting.tokens, divided, fitting.seed, str(dtype)]
+    job = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
 
     with Bars(console=console, speed_estimate_period=3600) as bars:
         if resumed := _load_checkpoint(checkpoint, job):
-            calibration, progress, config.slot_shares = resumed
-            console.print(f"Resuming after layer {progress.layers_done}")
+            input_ids, progress = resumed
+            console.print(f"Resuming after step {progress.steps_done}")
         else:
-            # Some technical text is always mixed in, or all of it would later look like a remark.
-            technical = library_texts()[: -(-len(texts) // 8) or sequences // 3 + 1]
+            technical = library_texts()[: -(-len(texts) // 4) or sequences // 3 + 1]  # code looks back most
             texts = (texts or _own_prose(donor, tokenizer, fitting, bars)) + technical
-            calibration = build_calibration(texts, tokenizer, sequences, length, fitting.seed)
-            stream = donor.tensor("model.embed_tokens.weight")[calibration.input_ids].float()
-            if divided:
-                console.print("Dividing the slots between the layers")
-                config.slot_shares = measure_shares(config, donor_layer, stream, device)
-            progress = Progress(0, stream, stream.clone(), {}, {})
-        task = bars.add_task("Fitting layers", total=config.num_hidden_layers, completed=progress.layers_done)
-        layers = fit_layers(config, donor_layer, progress, calibration.planted, device, fitting.seed)
-        for progress in itertools.chain([] if resumed else [progress], layers):  # noqa: B020
-            _save_checkpoint(checkpoint, job, calibration, progress, config.slot_shares)
-            bars.update(task, completed=progress.layers_done)
-            if progress.layers_done and not console.is_terminal:
+            input_ids, progress = build_calibration(texts, tokenizer, sequences, length, fitting.seed), Progress()
+        fitter = LayerFitter(config, donor.tensors, input_ids, divided, device, dtype, fitting.seed)
+        fitter.apply_shares(progress)
+        task = bars.add_task("Fitting layers", total=fitter.steps, completed=progress.steps_done)
+        for reached in itertools.chain([] if resumed else [progress], fitter.run(progress)):
+            _save_checkpoint(checkpoint, job, input_ids, reached)
+            bars.update(task, completed=reached.steps_done)
+            if reached.steps_done and not console.is_terminal:
                 left = bars.tasks[task].time_remaining
                 eta = "" if left is None else f", {left / 60:.1f} minutes left"
-                console.print(f"Fitted layer {progress.layers_done} of {config.num_hidden_layers}{eta}")
-    if shares := list(progress.explained.values()):
+                console.print(f"Fitting: step {reached.steps_done} of {fitter.steps}{eta}")
+    if shares := progress.explained:
         console.print(
             f"On held-out text, a memory layer closes {sum(shares) / len(shares):.1%} of the gap to the donor"
         )
     source = "supplied text" if fitting.texts else "the donor's own prose and Python's standard library"
-    training = f"They were fitted layer by layer on {calibration.input_ids.numel():,} tokens of {source}."
+    training = f"They were fitted layer by layer on {input_ids.numel():,} tokens of {source}."
     return AddedWeights.of(progress.added, donor, config, training)
 
 
@@ -109,20 +98,20 @@ def _load_writer(donor: Donor, fitting: Fitting) -> Any:
     )
 
 
-def _save_checkpoint(path: Path, job: str, calibration: Calibration, progress: Progress, shares: Shares) -> None:
-    streams = {"donor_stream": progress.donor_stream, "norn_stream": progress.norn_stream}
-    notes = {"job": job, "progress": json.dumps([progress.layers_done, progress.explained, shares])}
-    write_tensors(path, calibration._asdict() | streams | progress.added, notes)
+def _save_checkpoint(path: Path, job: str, input_ids: Tensor, progress: Progress) -> None:
+    notes = {"job": job, "progress": json.dumps([progress.steps_done, progress.needs, progress.explained])}
+    write_tensors(path, {"input_ids": input_ids} | progress.scratch | progress.added, notes)
 
 
-def _load_checkpoint(path: Path, job: str) -> tuple[Calibration, Progress, Shares] | None:
-    if not path.exists():
+def _load_checkpoint(path: Path, job: str) -> tuple[Tensor, Progress] | None:
+    """None if there is none for this job, or it cannot be read: the fit then starts again."""
+    try:
+        with safe_open(path, "pt") as file:
+            if (notes := file.metadata() or {}).get("job") != job:
+                return None
+            tensors = {name: tensor.clone() for name, tensor in file.get_tensors().items()}
+    except (FileNotFoundError, SafetensorError):
         return None
-    with safe_open(path, "pt") as file:
-        if (notes := file.metadata())["job"] != job:
-            return None
-        tensors = {name: tensor.clone() for name, tensor in file.get_tensors().items()}
-    calibration = Calibration(*map(tensors.pop, Calibration._fields))
-    streams = tensors.pop("donor_stream"), tensors.pop("norn_stream")
-    layers_done, explained, shares = json.loads(notes["progress"])
-    return calibration, Progress(layers_done, *streams, tensors, explained), shares
+    input_ids, (steps_done, needs, explained) = tensors.pop("input_ids"), json.loads(notes["progress"])
+    added = {name: tensors.pop(name) for name in list(tensors) if name.startswith("model.")}
+    return input_ids, Progress(steps_done, needs, explained, added, tensors)

@@ -5,15 +5,18 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...archive_norn import PAGE, archive_bytes
 from ...configuration_norn import NornConfig
 from ...memories_norn import MEMORIES
 from ...memory_layer import Memory
 from ...modeling_norn import NornForCausalLM
 from .donor import Donor
+from .recall import ARCHIVE_TOKENS, hologram_depth
 
 WINDOW, SLOTS, SINKS = 512, 512, 4
-SLOT_SPAN = 3584
-MEMORY_SHARE = 0.05  # of the donor's parameters, at most
+SLOT_SPAN, SLOT_EXACT_SHARE = 7680, 0.5
+LAYERS_FOR_A_MEMORY = 8  # the memories stand in the first odd layers: deeper ones close almost none of the gap
+MEMORY_SHARE = 0.1  # of one layer's share of the donor's parameters, at most
 MEMORY_COPIES = 8
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
@@ -24,18 +27,27 @@ class Sizes(NamedTuple):
     sinks: int | None
     cache_budget: str | None
     memory_type: str | None
+    archive_tokens: int | None
 
 
 def make_config(donor: Donor, sizes: Sizes, fitted_for: dict[str, Any], markers: dict[str, Any]) -> NornConfig:
     """`fitted_for` are the settings that ready-made added weights came with; the user's sizes override them."""
-    window, slots, sinks, budget, memory_type = sizes
+    window, slots, sinks, budget, memory_type, archive_tokens = sizes
     if memory_type and fitted_for.get("memory_type", memory_type) != memory_type:
         raise ValueError(f"--memory-type is {memory_type}, and --weights were fitted for {fitted_for['memory_type']}")
+    if archive_tokens and fitted_for.get("archive_tokens") == 0:
+        raise ValueError("--weights has no holograms for --archive-tokens; convert without it, then `norn add-recall`")
+    layers = donor.config.num_hidden_layers
     defaults = {
         "sliding_window": min(WINDOW, donor.reach // 2),
         "num_slots": SLOTS,
         "num_sinks": SINKS,
         "slot_span": SLOT_SPAN,
+        "slot_exact_share": SLOT_EXACT_SHARE,
+        "slot_remarks": False,
+        "archive_tokens": ARCHIVE_TOKENS,
+        "hologram_depth": hologram_depth(layers),
+        "memory_layers": range(1, layers, 2)[: -(-layers // LAYERS_FOR_A_MEMORY)],
         "memory_fade_in": True,
         **_memory_size(donor, memory_type or NornConfig.memory_type),
         **fitted_for,
@@ -43,6 +55,7 @@ def make_config(donor: Donor, sizes: Sizes, fitted_for: dict[str, Any], markers:
 
     def sized(window: int | None, slots: int | None) -> NornConfig:
         chosen = {"sliding_window": window, "num_slots": slots, "num_sinks": sinks, "memory_type": memory_type}
+        chosen["archive_tokens"] = archive_tokens
         fields: dict[str, Any] = defaults | {name: value for name, value in chosen.items() if value is not None}
         if (room := donor.reach - fields["sliding_window"]) < 0:
             raise ValueError(f"--window {window} is longer than {donor.name} can attend: {donor.reach} tokens")
@@ -53,6 +66,9 @@ def make_config(donor: Donor, sizes: Sizes, fitted_for: dict[str, Any], markers:
         return sized(window, slots)
     if window is not None and slots is not None:
         raise ValueError("--cache-budget leaves nothing to choose when both --window and --slots are given")
+    if archive_tokens is None and defaults["archive_tokens"]:  # it gets up to half of the budget
+        while archive_bytes(defaults["archive_tokens"]) > parse_bytes(budget) // 2:
+            defaults["archive_tokens"] = defaults["archive_tokens"] // (2 * PAGE) * PAGE
     smallest = cache_bytes(sized(1, 0))
     tokens = 1 + (parse_bytes(budget) - smallest) // (cache_bytes(sized(2, 0)) - smallest)
     if window is None:
@@ -80,7 +96,7 @@ def cache_bytes(config: NornConfig) -> int:
 def _memory_size(donor: Donor, kind: str) -> dict[str, int]:
     """The widest memory within MEMORY_SHARE. Its projections are nearly all of it."""
     projections = 3 + 2 * MEMORIES.get(kind, Memory).reads_a_head  # the config refuses an unknown kind
-    hidden, layers = donor.config.hidden_size, max(1, donor.config.num_hidden_layers // 2)
+    hidden, layers = donor.config.hidden_size, donor.config.num_hidden_layers
     rows = int(MEMORY_SHARE * donor.num_parameters / (layers * hidden)) - 6  # the convolution and a norm take 5
     for width in (128, 64, 32, 16, 8, 4, 2):
         if (heads := rows // (projections * width + 3)) >= 2:

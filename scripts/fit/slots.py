@@ -1,4 +1,4 @@
-"""Fits one layer's slot scorer: what the donor's attention will want from a token, and whether it is a remark."""
+"""Fits one layer's slot scorer to what the donor's attention will want from each token."""
 
 import math
 
@@ -7,14 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...configuration_norn import NornConfig
-from ...positions_norn import LOOK_AHEAD
-from ...scorer_norn import SlotScorer
 
 QUERY_BLOCK = 128
 BATCH = 512
-# A remark's lifetime, in multiples of the slots, when this share of ordinary tokens looks more like a remark than it.
-REMARK_LIFETIMES = {0.04: 0.5, 0.01: 18}
-MEAN_LIFETIME = 4  # of a head's own part, in multiples of the slots
+SAMPLE = 4096  # tokens whose scores are kept, to scale the lifetimes once the layer's slots are known
+MEAN_LIFETIME = 4  # in multiples of the slots
 
 
 def attend_and_tally(q: Tensor, k: Tensor, v: Tensor, window: int) -> tuple[Tensor, Tensor]:
@@ -26,7 +23,7 @@ def attend_and_tally(q: Tensor, k: Tensor, v: Tensor, window: int) -> tuple[Tens
     heads, length, width = k.shape
     q = q.unflatten(0, (heads, -1)) * width**-0.5
     future = q.new_ones(QUERY_BLOCK, QUERY_BLOCK, dtype=torch.bool).triu(1)
-    out, worth = torch.empty_like(q), q.new_zeros(heads, length)
+    out, worth = torch.empty_like(q), q.new_zeros(heads, length, dtype=torch.float32)
     for start in range(0, length, QUERY_BLOCK):
         stop = min(start + QUERY_BLOCK, length)
         logits = (q[:, :, start:stop].flatten(1, 2) @ k[:, :stop].mT).unflatten(1, (-1, stop - start))
@@ -34,22 +31,28 @@ def attend_and_tally(q: Tensor, k: Tensor, v: Tensor, window: int) -> tuple[Tens
         weights = logits.softmax(-1)
         out[:, :, start:stop] = (weights.flatten(1, 2) @ v[:, :stop]).unflatten(1, (-1, stop - start))
         if stop > window:
-            worth[:, : stop - window] += weights[..., : stop - window].square_().sum(1).tril_(start - window).sum(1)
+            edge = max(start - window, 0)  # every query of the block is more than a window past the keys before it
+            far = weights[..., : stop - window].square()
+            far[..., edge:] *= torch.ones_like(far[0, 0, :, edge:]).tril_(start - window - edge)
+            worth[:, : stop - window] += (far.new_ones(heads, 1, far[0, ..., 0].numel()) @ far.flatten(1, 2))[:, 0]
     return out.flatten(0, 1), worth.T
 
 
-def fit_scorer(scorer: SlotScorer, config: NornConfig, x: Tensor, worth: Tensor, planted: Tensor, steps: int) -> None:
-    """`x` is [sequences, T, hidden], `worth` [sequences, T, H] and `planted` [sequences, T]."""
-    device, (sequences, length, _) = scorer.hidden_weight.device, x.shape
-    exposure = _exposure(length, config).repeat(sequences)[:, None] * ~planted.flatten()[:, None]
-    x, worth, planted = x.flatten(0, 1), worth.flatten(0, 1) * (exposure > 0), planted.flatten()
-    sample = torch.randperm(len(x))[:32768]
-    worth = worth.clamp(max=worth[sample].quantile(0.9995, dim=0))  # a few tokens act as sinks and take nearly all
+def fit_scorer(config: NornConfig, x: Tensor, worth: Tensor, device: torch.device) -> tuple[dict[str, Tensor], Tensor]:
+    """`x` is [sequences, T, hidden] and `worth` [sequences, T, H].
+
+    Returns the weights of a scorer that gives each token's log worth, and a sample [N, H] of its scores.
+    """
+    exposure = _exposure(x.shape[1], config).repeat(len(x))[:, None]
+    x, worth = x.flatten(0, 1), worth.flatten(0, 1) * (exposure > 0)
+    sample, steps = torch.randperm(len(x))[:SAMPLE], min(max(len(x) // 150, 100), 1500)
+    worth = worth.clamp(max=worth[:: len(x) // 2**20 + 1].quantile(0.9995, dim=0))  # a few tokens act as sinks
     worth = worth * (exposure.sum() / worth.sum(0).clamp(min=1e-30))
-    mean, spread = x[sample].mean(0).to(device), x[sample].std(0).clamp(min=1e-6).to(device)
+    spread, mean = torch.std_mean(x[sample].to(device, torch.float32), 0)
+    spread = spread.clamp(min=1e-6)
 
     hidden = nn.Linear(config.hidden_size, config.scorer_size, device=device)
-    score = nn.Linear(config.scorer_size, config.num_key_value_heads + 1, device=device)
+    score = nn.Linear(config.scorer_size, config.num_key_value_heads, device=device)
 
     def scores_of(tokens: Tensor) -> Tensor:
         return score(F.silu(hidden((x[tokens].to(device) - mean) / spread)))
@@ -60,26 +63,21 @@ def fit_scorer(scorer: SlotScorer, config: NornConfig, x: Tensor, worth: Tensor,
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 30, 1 - step / steps))
     for tokens in torch.randint(len(x), (steps, BATCH)):
         with torch.enable_grad():
-            scores = scores_of(tokens)
-            log_worth, remark = scores[:, :-1].clamp(max=12), scores[:, -1]
+            log_worth = scores_of(tokens).clamp(max=12)
             # Poisson regression, whose best answer is the log of the expected worth.
-            worth_loss = (log_worth.exp() * exposure[tokens].to(device) - log_worth * worth[tokens].to(device)).mean()
-            (0.1 * worth_loss + F.binary_cross_entropy_with_logits(remark, planted[tokens].to(remark))).backward()
-        nn.utils.clip_grad_norm_(parameters, 0.3)
+            (log_worth.exp() * exposure[tokens].to(device) - log_worth * worth[tokens].to(device)).mean().backward()
+        nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
 
-    with torch.no_grad():
-        scores = torch.cat([scores_of(tokens) for tokens in torch.arange(len(x)).split(4096)]).cpu()
-        shift = _head_shifts(scores[sample[~planted[sample]], :-1], scorer.slots) - math.log(config.slot_horizon)
-        scorer.hidden_weight.copy_(hidden.weight / spread)
-        scorer.hidden_bias.copy_(hidden.bias - scorer.hidden_weight @ mean)
-        scorer.score_weight.copy_(score.weight)
-        scorer.score_bias.copy_(score.bias + F.pad(shift, (0, 1)).to(device))
-        weight, bias = _fit_look_ahead(scores[:, -1], planted, config, scorer.slots)
-        scorer.remark.weight.copy_(weight)
-        scorer.remark.bias.copy_(bias - math.log(config.slot_horizon))
+    weights = {
+        "hidden_weight": hidden.weight / spread,
+        "hidden_bias": hidden.bias - (hidden.weight / spread) @ mean,
+        "score_weight": score.weight,
+        "score_bias": score.bias,
+    }
+    return {name: weight.detach().cpu() for name, weight in weights.items()}, scores_of(sample).cpu()
 
 
 def _exposure(length: int, config: NornConfig) -> Tensor:
@@ -90,28 +88,10 @@ def _exposure(length: int, config: NornConfig) -> Tensor:
     return exposure
 
 
-def _head_shifts(log_worth: Tensor, slots: int) -> Tensor:
-    """What turns each head's log worth into a log lifetime, such that the tokens compete for the room there is."""
+def lifetime_shifts(log_worth: Tensor, slots: int, horizon: int) -> Tensor:
+    """What turns each head's log worth into its score, such that the tokens compete for the room there is."""
     budget = MEAN_LIFETIME * slots
     shift = torch.zeros_like(log_worth[0])
     for _ in range(30):  # tokens that would stay for good count as a few turnovers of the bank
         shift += (budget / (log_worth + shift).exp().clamp(max=8 * budget).mean(0)).log()
-    return shift
-
-
-def _fit_look_ahead(remarks: Tensor, planted: Tensor, config: NornConfig, slots: int) -> tuple[Tensor, Tensor]:
-    """The weights and bias that give a log lifetime from the remark scores of a token and of those after it."""
-    offsets = torch.arange(LOOK_AHEAD).clamp(max=config.sliding_window - 1)
-    ahead = torch.arange(len(remarks) - LOOK_AHEAD)[:, None] + offsets
-    inputs, labels = F.pad(remarks[ahead], (0, 1), value=1.0).double(), planted[ahead]
-    weight = inputs.new_zeros(LOOK_AHEAD + 1)
-    for _ in range(10):  # logistic regression by Newton's method, damped for a set that it could separate
-        chance = (inputs @ weight).sigmoid()
-        curvature = inputs.T @ (inputs * (chance * (1 - chance))[:, None]) + 10 * torch.eye(len(weight))
-        weight -= torch.linalg.solve(curvature, inputs.T @ (chance - labels[:, 0].double()) + 10 * weight)
-
-    (common, short), (rare, long) = REMARK_LIFETIMES.items()
-    ordinary = (inputs @ weight)[~labels.any(1)].sort(descending=True).values
-    low, high = ordinary[int(common * len(ordinary))], ordinary[int(rare * len(ordinary))]
-    gain = math.log(long / short) / (high - low).clamp(min=0.1)
-    return gain * weight[:-1], gain * (weight[-1] - low) + math.log(short * slots)
+    return shift - math.log(horizon)

@@ -82,7 +82,7 @@ def distill(
     if not config.sliding_window < length <= teacher.reach:
         raise ValueError(f"--length must be over the window, {config.sliding_window}, and at most {teacher.reach}")
 
-    input_ids = build_calibration(texts, tokenizer, run.steps * run.batch, length, run.seed).input_ids
+    input_ids = build_calibration(texts, tokenizer, run.steps * run.batch, length, run.seed)
     job = ["teacher", teacher.digest, hashlib.sha256(input_ids.numpy().tobytes()).hexdigest(), four_bit]
     dataset = Taught(input_ids, run.folder_for(job), config.sliding_window)
     _read_with_teacher(run, teacher, dataset, four_bit)
