@@ -20,11 +20,20 @@ class Settings:
     frequency_penalty: float = 0.0
     seed: int | None = None
     stop: tuple[str, ...] = ()
-    thinking_budget: int | None = None  # default: three quarters of max_tokens
+    thinking_share: float = 0.75  # of max_tokens
+    thinking_budget: int | None = None  # tokens, in place of that share
     tools: list[dict[str, Any]] | None = None  # calls are parsed only when there are tools
     must_call: bool | str = False  # any tool, or the one named
+    single_call: bool = False  # the reply ends with its first tool call
+    continues: bool = False  # the prompt ends inside the answer
     raw: bool = False  # a plain continuation, with no reasoning or tool calls
     trace: bool = False  # record each token's surprise
+    owner: int = 0  # requests share snapshots only with those of the same owner
+
+
+class NotFiniteError(ValueError):
+    def __init__(self) -> None:
+        super().__init__("the model's output is not finite: its weights are damaged, or overflow in this --dtype")
 
 
 @dataclass(frozen=True)

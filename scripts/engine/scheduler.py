@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from ...cache_norn import NornCache
 from ...trace_norn import trace_memory
 from ..prompts import end_tokens
-from .events import Done, Event, Progress, Settings
+from .events import Done, Event, NotFiniteError, Progress, Settings
 from .pictures import Prompt
 from .reply import Reply
 from .sampling import Sampler
@@ -26,7 +27,10 @@ Emit = Callable[[Event | Exception], None]
 
 
 class Job:
-    """One request. Making one does not touch the model, and any thread may set `cancelled`."""
+    """One request. Making one does not touch the model, and any thread may set `cancelled`.
+
+    `emit` gets its events, of which the last is Done or the exception that ended it.
+    """
 
     def __init__(self, engine: "Engine", prompt: Prompt, settings: Settings, emit: Emit) -> None:
         if not prompt.ids:
@@ -70,7 +74,9 @@ class Engine:
             while self.jobs:
                 self.step()
                 while events:
-                    yield events.popleft()
+                    if isinstance(event := events.popleft(), Exception):
+                        raise event
+                    yield event
         finally:
             self.drop_running()
 
@@ -86,25 +92,38 @@ class Engine:
         self._drop_cancelled()
         while self.waiting and len(self.reading) + len(self.writing) < self.max_batch:
             self.reading.append(self.waiting.popleft())
-            self._resume(self.reading[-1])
+            with self._failing_alone(self.reading[-1]):
+                self._resume(self.reading[-1])
         job = min(self.reading, key=lambda job: len(job.key) - job.read, default=None)
         if self.writing and (job is None or self._read_ahead >= self.piece):
             self._write_tokens()
             self._read_ahead = max(self._read_ahead - self.piece // STEPS_BETWEEN_PIECES, 0)
         elif job:
-            self._read_piece(job)
+            with self._failing_alone(job):
+                self._read_piece(job)
+
+    @contextmanager
+    def _failing_alone(self, job: Job) -> Iterator[None]:
+        """An exception ends this job and no other. The caller drops the job's row of the batch, if it has one."""
+        try:
+            yield
+        except Exception as error:
+            if job in self.reading:
+                self.reading.remove(job)
+            job.cache = None
+            job.emit(error)
 
     def _drop_cancelled(self) -> None:
         self.waiting = deque(job for job in self.waiting if not job.cancelled)
         for job in [job for job in self.reading if job.cancelled]:
             self.reading.remove(job)
             if job.cache is not None:  # a client that timed out will ask again
-                self._keep(job.key[: job.read], job.cache)
+                self._keep(job, job.key[: job.read], job.cache)
         self._keep_rows([row for row, job in enumerate(self.writing) if not job.cancelled])
 
     def _resume(self, job: Job) -> None:
         """Skips to the best snapshot. The last token is always read, for its logits; a traced job reads them all."""
-        found = None if job.settings.trace else self.snapshots.longest_prefix(job.key[:-1])
+        found = None if job.settings.trace else self.snapshots.longest_prefix(job.key[:-1], job.settings.owner)
         if found and found.length > job.read:
             job.cache = found.cache.clone().to(self.model.device, self.model.dtype)
             job.cached += found.length - job.read
@@ -117,12 +136,13 @@ class Engine:
         end = min(grid, len(job.key), *(place for place in job.places if place > job.read))
         cache = job.cache = job.cache or NornCache()
         logits = self._forward([job.prompt.ids[job.read : end]], cache, [job], job.prompt.pixels_between(job.read, end))
+        _check_finite(logits[0])  # before a snapshot of this state is kept
         self._read_ahead = self._read_ahead + end - job.read if self.writing else 0
         job.read = end
         job.emit(Progress(end, len(job.key)))
         only_reads = job.settings.max_tokens == 0
         if end in job.places or (only_reads and end == len(job.key)):
-            self._keep(job.key[:end], cache.clone())
+            self._keep(job, job.key[:end], cache.clone())
         if end < len(job.key):
             return
         job.cache, job.first_token_at = None, perf_counter()
@@ -137,11 +157,14 @@ class Engine:
         logits = self._forward([job.reply.tokens[-1:] for job in self.writing], self._batch(), self.writing, [])
         running = []
         for row, job in enumerate(self.writing):
-            if self._write(job, logits[row]):
-                self._keep(np.concatenate([job.key, as_array(job.reply.tokens[:-1])]), self._batch().select([row]))
-                self._finish(job)
-            else:
-                running.append(row)
+            with self._failing_alone(job):
+                _check_finite(logits[row])
+                if self._write(job, logits[row]):
+                    read = np.concatenate([job.key, as_array(job.reply.tokens[:-1])])
+                    self._keep(job, read, self._batch().select([row]))
+                    self._finish(job)
+                else:
+                    running.append(row)
         self._keep_rows(running)
 
     def _forward(self, tokens: list[list[int]], cache: NornCache, jobs: list[Job], pictures: list[Tensor]) -> Tensor:
@@ -176,9 +199,11 @@ class Engine:
             )
         )
 
-    def _keep(self, tokens: np.ndarray, cache: NornCache) -> None:
+    def _keep(self, job: Job, tokens: np.ndarray, cache: NornCache) -> None:
         """Takes `cache` over. Snapshots wait in main memory, which is cheaper than a GPU's."""
-        self.snapshots.add(Snapshot(len(tokens), digest_of(tokens), cache.to(CPU, self.model.dtype)))
+        self.snapshots.add(
+            Snapshot(len(tokens), digest_of(tokens), cache.to(CPU, self.model.dtype)), job.settings.owner
+        )
 
     def _batch(self) -> NornCache:
         """Joining copies every row, so jobs that arrive together join at once."""
@@ -190,3 +215,8 @@ class Engine:
         if len(rows) < len(self.writing):
             self._caches = [self._batch().select(rows)] if rows else []
             self.writing = [self.writing[row] for row in rows]
+
+
+def _check_finite(logits: Tensor) -> None:
+    if not logits.max().isfinite():  # a NaN anywhere is the maximum
+        raise NotFiniteError

@@ -25,28 +25,28 @@ def digest_of(tokens: np.ndarray) -> str:
 
 
 class Snapshots:
-    """Holds at most `capacity`, and drops the least recently used."""
+    """Holds at most `capacity`, and drops the least recently used. Each is found only by its owner."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._kept: OrderedDict[str, Snapshot] = OrderedDict()
+        self._kept: OrderedDict[tuple[int, str], Snapshot] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._kept)
 
-    def add(self, snapshot: Snapshot) -> None:
-        self._kept[snapshot.digest] = snapshot
-        self._kept.move_to_end(snapshot.digest)
+    def add(self, snapshot: Snapshot, owner: int = 0) -> None:
+        self._kept[owner, snapshot.digest] = snapshot
+        self._kept.move_to_end((owner, snapshot.digest))
         if len(self._kept) > self.capacity:
             self._kept.popitem(last=False)
 
-    def longest_prefix(self, tokens: np.ndarray) -> Snapshot | None:
+    def longest_prefix(self, tokens: np.ndarray, owner: int = 0) -> Snapshot | None:
         best, digest, hashed = None, hashlib.sha256(), 0
         for length in sorted({kept.length for kept in self._kept.values() if kept.length <= len(tokens)}):
             digest.update(tokens[hashed:length].data)
-            best, hashed = self._kept.get(digest.hexdigest(), best), length
+            best, hashed = self._kept.get((owner, digest.hexdigest()), best), length
         if best:
-            self._kept.move_to_end(best.digest)
+            self._kept.move_to_end((owner, best.digest))
         return best
 
 
