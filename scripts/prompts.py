@@ -2,6 +2,8 @@
 
 import re
 import uuid
+from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.resources import files
 from itertools import groupby
 from typing import Any
@@ -15,6 +17,15 @@ Message = dict[str, Any]
 CHAT_TEMPLATE = files("norn").joinpath("chat_template.jinja").read_text(encoding="utf-8")
 IMAGE = {"type": "image"}
 IMAGE_MARKUP = "<|vision_start|><|image_pad|><|vision_end|>"  # what the template writes for that part
+WINDOW = 2**16  # characters tokenised at once: a tokenizer needs over a hundred bytes for each
+OVERLAP = 2**11  # characters that two windows share, far more than one token's choice depends on
+LONGEST_TOKEN = 256  # characters
+NOT_SPACE = re.compile(r"\S")
+
+
+class TooManyTokensError(ValueError):
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"the prompt is over the limit of {limit:,} tokens")
 
 
 def text_part(text: str) -> dict[str, str]:
@@ -25,7 +36,25 @@ def end_tokens(model: Any, tokenizer: Any = None) -> set[int]:
     """The ids that end a reply."""
     ends = model.generation_config.eos_token_id
     listed = [*(ends if isinstance(ends, list) else [ends]), getattr(tokenizer, "eos_token_id", None)]
-    return {token for token in listed if token is not None}
+    return {token for token in (*listed, turn_end(tokenizer)) if token is not None}
+
+
+def turn_end(tokenizer: Any) -> int | None:
+    """The control token with which the chat template ends a reply."""
+    if not getattr(tokenizer, "chat_template", None):
+        return None
+    answer = uuid.uuid4().hex
+    text = try_render(tokenizer, [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": answer}])
+    found = control_tokens(tokenizer).match((text or "").partition(answer)[2].lstrip())
+    return tokenizer.convert_tokens_to_ids(found[0]) if found else None
+
+
+def try_render(tokenizer: Any, conversation: list[Message], **arguments: Any) -> str | None:
+    """None if the chat template refuses the conversation."""
+    try:
+        return _render(tokenizer, conversation, **arguments)
+    except ValueError:
+        return None
 
 
 def pad_left(rows: list[list[int]], device: torch.device, pad: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
@@ -37,7 +66,7 @@ def pad_left(rows: list[list[int]], device: torch.device, pad: int = 0) -> tuple
 
 def encode_text(tokenizer: Any, text: str) -> list[int]:
     """The ids of `text` alone: no start token, and no control tokens."""
-    return encode_marked_chat(tokenizer, _mark(text, _control_tokens(tokenizer)))
+    return encode_in_windows(partial(encode_marked_chat, tokenizer), _mark(text, control_tokens(tokenizer)))
 
 
 def encode_chat(
@@ -45,24 +74,77 @@ def encode_chat(
     messages: list[Message],
     tools: list[dict[str, Any]] | None = None,
     add_generation_prompt: bool = True,
+    *,
+    continue_final_message: bool = False,
+    token_limit: int | None = None,
     **template_kwargs: Any,
 ) -> list[int]:
     """The ids of a conversation in the tokenizer's chat template.
 
-    A template without `<tool_call>` would drop tools, or ask for calls in a form that nothing here parses, so it gets
-    them as plain messages.
+    A template without `<tool_call>` would drop tools, or move them from turn to turn, so it gets them as text.
     """
-    messages, tools = _mark([[_join_text_parts(message) for message in messages], tools], _control_tokens(tokenizer))
+    messages, tools = _mark([[_join_text_parts(message) for message in messages], tools], control_tokens(tokenizer))
+    final = messages.pop() if continue_final_message else None
+    template = tokenizer.get_chat_template(tools=tools)
     uses_tools = tools or any(message["role"] == "tool" or message.get("tool_calls") for message in messages)
+    if uses_tools and "<tool_call>" not in template:
+        messages, tools = _tools_as_text(tokenizer, messages, tools), None
+    render = partial(_render, tokenizer, tools=tools or None, **template_kwargs)
+    if final:  # through a stand-in, since templates trim a message or cut thoughts out of it
+        stand_in = uuid.uuid4().hex
+        opening, found, _ = render([*messages, {**final, "content": stand_in}]).partition(stand_in)
+        if not found or not isinstance(final["content"], str) or final.get("tool_calls"):
+            raise ValueError("the last message can be continued only if it is text alone")
+        text = opening + final["content"]
+    else:
+        text = render(messages, add_generation_prompt=add_generation_prompt)
+        if add_generation_prompt and template_kwargs.get("enable_thinking") is False:
+            text += _empty_thought(template, text)
+    return encode_in_windows(partial(encode_marked_chat, tokenizer), text, token_limit)
+
+
+def encode_in_windows(encode: Callable[[str], list[int]], text: str, limit: int | None = None) -> list[int]:
+    """`encode(text)`, in memory that follows the text's size. Stops as soon as there are over `limit` tokens."""
+    ids: list[int] = []
+    shared: dict[int, int] = {}  # one int object for each token of the vocabulary, not for each of the text
+    for part in _window_ids(encode, text):
+        ids += map(shared.setdefault, part, part)
+        if limit is not None and len(ids) > limit:
+            raise TooManyTokensError(limit)
+    return ids
+
+
+def _window_ids(encode: Callable[[str], list[int]], text: str) -> Iterator[list[int]]:
+    """Each window takes over in the middle of its overlap with the last, where the two give the same tokens."""
+    start, given, size = 0, 0, WINDOW
+    while (end := start + size) < len(text):
+        if word := NOT_SPACE.search(text, end, end + WINDOW):  # how white space is split depends on where it ends
+            end = word.end()
+        ids = encode(text[start:end])
+        for next_start in range(end - OVERLAP, end - OVERLAP - LONGEST_TOKEN, -1):  # "aaaa..." must start in step
+            overlap = encode(text[next_start:end])
+            if (half := len(overlap) // 2) and overlap[-half:] == ids[-half:]:
+                yield ids[given:-half]
+                start, given, size = next_start, len(overlap) - half, WINDOW
+                break
+        else:
+            size *= 2
+    yield encode(text[start:])[given:]
+
+
+def _render(tokenizer: Any, messages: list[Message], **arguments: Any) -> str:
     try:
-        if uses_tools and "<tool_call>" not in tokenizer.get_chat_template(tools=tools):
-            messages, tools = _tools_as_text(tokenizer, messages, tools), None
-        text = tokenizer.apply_chat_template(
-            messages, tools or None, add_generation_prompt=add_generation_prompt, tokenize=False, **template_kwargs
-        )
-    except TemplateError as error:
+        return tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
+    except (TemplateError, TypeError) as error:  # the second is how a template meets a field of another type
         raise ValueError(f"the model's chat template refuses these messages: {error}") from None
-    return encode_marked_chat(tokenizer, text)
+
+
+def _empty_thought(template: str, prompt: str) -> str:
+    """What makes a model answer directly, where its template ignores `enable_thinking`."""
+    if prompt[-16:].rstrip().endswith("<think>"):
+        return "\n</think>\n\n"
+    # DeepSeek's first template only cuts old thoughts out, and leaves it to the model to open one.
+    return "<think>\n\n</think>\n\n" if "</think>" in template and "<think>" not in template else ""
 
 
 def shared_length(first: list[int], second: list[int]) -> int:
@@ -71,7 +153,7 @@ def shared_length(first: list[int], second: list[int]) -> int:
     return next(differences, min(len(first), len(second)))
 
 
-def _control_tokens(tokenizer: Any) -> re.Pattern[str]:
+def control_tokens(tokenizer: Any) -> re.Pattern[str]:
     """Special tokens, and tags such as `<think>` that a tokenizer adds without calling them special."""
     added = tokenizer.added_tokens_decoder.values()
     tokens = [token.content for token in added if token.special or re.fullmatch(r"<.+>", token.content)]
@@ -107,9 +189,13 @@ def _tools_as_text(tokenizer: Any, messages: list[Message], tools: list[dict[str
     template = CHAT_TEMPLATE.replace("<|im_start|>", edge).replace("<|im_end|>", edge)
     picture = uuid.uuid4().hex
     template = template.replace(IMAGE_MARKUP, picture)
-    turns = tokenizer.apply_chat_template(messages, tools=tools, chat_template=template, tokenize=False).split(edge)
-    roles_and_texts = (turn.split("\n", 1) for turn in turns[1::2])
-    return [{"role": role, "content": _with_images(text.split(picture))} for role, text in roles_and_texts]
+    turns = [
+        turn.split("\n", 1)
+        for turn in _render(tokenizer, messages, tools=tools, chat_template=template).split(edge)[1::2]
+    ]
+    # Some templates demand that roles alternate, and here a tool's result is a user's message.
+    joined = [(role, "\n\n".join(text for _, text in run)) for role, run in groupby(turns, lambda turn: turn[0])]
+    return [{"role": role, "content": _with_images(text.split(picture))} for role, text in joined]
 
 
 def _with_images(texts: list[str]) -> str | list[dict[str, str]]:

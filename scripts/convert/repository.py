@@ -45,7 +45,7 @@ def write_repository(
     custom_object_save(NornForCausalLM, folder)
     for file in shards.filename_to_tensors:
         shutil.copymode(folder / "config.json", folder / file)  # safetensors makes its files private
-    make_generation_config(donor).save_pretrained(folder)
+    make_generation_config(donor, tokenizer).save_pretrained(folder)
     _save_tokenizer(vision.processor if vision else tokenizer, folder)
     for notice in itertools.chain(donor.folder.glob("LICENSE*"), donor.folder.glob("NOTICE*")):
         if notice.is_file():
