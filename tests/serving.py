@@ -25,9 +25,9 @@ def user(text):
     return {"role": "user", "content": text}
 
 
-def script(monkeypatch, *replies):
+def script(monkeypatch, *replies, tokenizer=None):
     """The model runs, but each request samples the next of `replies`: a text, or a function of the text so far."""
-    queue, tokenizer = deque(replies), tiny.tokenizer()
+    queue, tokenizer = deque(replies), tokenizer or tiny.tokenizer()
 
     class Scripted:
         def __init__(self, settings, generation_config):
@@ -37,7 +37,7 @@ def script(monkeypatch, *replies):
             if callable(self.reply):
                 wanted = tokenizer.encode(self.reply(tokenizer.decode(written)))
             else:
-                wanted = tokenizer.encode(self.reply + END)[len(written) :]
+                wanted = tokenizer.encode(self.reply + tokenizer.eos_token)[len(written) :]
             return next(token for token in wanted if token not in banned)
 
     monkeypatch.setattr(scheduler, "Sampler", Scripted)
@@ -67,11 +67,10 @@ class Running:
 
 
 @contextmanager
-def running(access=None, model=None, processor=None, **limits):
-    tokenizer = processor.tokenizer if processor else tiny.tokenizer()
+def running(access=None, model=None, processor=None, tokenizer=None, **limits):
+    tokenizer = processor.tokenizer if processor else tokenizer or tiny.tokenizer()
     service = Service(model or tiny.model(), tokenizer, "tiny", Limits(**limits), processor)
     server, listener = make_server(service, access or Access()), bind("127.0.0.1", 0)
-    listener.listen()
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     thread = threading.Thread(target=server.run, args=([listener],))
     thread.start()

@@ -144,7 +144,7 @@ def test_a_foreign_host_or_origin_is_refused(server, headers, status):
 
 
 def test_a_key_is_demanded_everywhere_but_at_the_health_check():
-    with running(Access(api_key="secret", loopback=False)) as keyed:
+    with running(Access(api_keys=("other", "secret"), loopback=False)) as keyed:
         for path in ("/v1/models", "/api/tags"):
             statuses = [
                 keyed.http.get(path, headers={"Host": "box.example", "Authorization": value}).status_code
@@ -158,33 +158,35 @@ def test_the_command_refuses_an_open_address_without_a_key_and_a_taken_port():
     with pytest.raises(ValueError, match="needs a key"):
         serve("unused", host="0.0.0.0", port=0)
     with bind("127.0.0.1", 0) as taken, pytest.raises(OSError, match="cannot listen"):
-        taken.listen()
         serve("unused", port=taken.getsockname()[1])
 
 
 def test_nothing_is_left_behind_by_a_thousand_mixed_requests(server):
     def alive():
-        server.wait_until_idle()
         gc.collect()
         kinds = [type(thing) for thing in gc.get_objects()]
         return kinds.count(Job), kinds.count(NornCache) - len(server.service.engine.snapshots)
 
-    draw, before = random.Random(0), alive()
+    def status_when_free(body):
+        while (status := server.http.post(CHAT, json=body).status_code) == 429:
+            server.wait_until_idle()
+        return status
+
+    server.wait_until_idle()
+    draw, (jobs, caches) = random.Random(0), alive()
     for number in range(1000):
         kind, body = draw.random(), {"messages": [user(str(number))], "stream": draw.random() < 0.5}
         if kind < 0.25:
-            server.wait_until_idle()
-            assert server.http.post(CHAT, json=body | {"max_tokens": 2}).status_code == 200
+            assert status_when_free(body | {"max_tokens": 2}) == 200
         elif kind < 0.75:
-            assert server.http.post(CHAT, json=body | {"top_p": -1}).status_code == 400
+            assert status_when_free(body | {"top_p": -1}) == 400
         else:
             with unanswered(server, body):
                 server.http.get("/health")
-    jobs, caches = alive()
-    assert jobs <= 1  # the worker's last
-    assert caches <= before[1] + 1
+    # An abandoned request may still be on its way to the engine when the server looks idle.
+    wait_until(lambda: (left := alive())[0] <= jobs and left[1] <= caches)
     assert len(server.service.engine.snapshots) * server.service.state_bytes <= 0.1e6
-    assert server.http.post(CHAT, json=SHORT).status_code == 200
+    assert status_when_free(SHORT) == 200
 
 
 def test_the_command_serves_until_interrupted(tiny_folder):

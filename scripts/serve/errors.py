@@ -1,12 +1,17 @@
 """Refusals, in the error body of whichever protocol was spoken."""
 
+import logging
 from typing import Any
 
 from fastapi import Request
 from fastapi.responses import JSONResponse
 
+from ..engine.events import NotFiniteError
+
 OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
-HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
+
+logger = logging.getLogger(__name__)
 
 
 class ApiError(Exception):
@@ -19,6 +24,15 @@ class ApiError(Exception):
             return {"error": str(self)}
         kind = OPENAI_TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.field, "code": self.code}}
+
+
+def model_failure(error: Exception) -> ApiError:
+    """Logs `error`. Its text could quote another request, so a client is told only its kind."""
+    if isinstance(error, NotFiniteError):
+        logger.error(error)
+        return ApiError(500, str(error))
+    logger.error("the model failed", exc_info=error)
+    return ApiError(500, f"the model failed with {type(error).__name__}; see the server's log")
 
 
 async def respond_to_error(request: Request, error: Any) -> JSONResponse:

@@ -1,32 +1,36 @@
 """Ollama's chat, generate, tags, show and version."""
 
 import json
+import sys
 from collections.abc import AsyncIterator, Callable
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BeforeValidator, Field
 
 from ..engine.events import DEFAULT_MAX_TOKENS, Content, Done, Part, Progress, Reasoning, Settings, ToolCall, text_of
 from ..engine.pictures import Prompt
 from .errors import ApiError
+from .run import Admitted, Run
 from .schema import (
     NO_FORMAT,
-    Base64Picture,
+    Effort,
     GenerationBody,
     Message,
+    Messages,
+    Pictures,
     RepetitionPenalty,
     Sampling,
     Schema,
-    Tool,
-    encode_conversation,
+    Tools,
+    encode_raw,
     tool_schemas,
     unsupported,
 )
-from .service import Run, Served, Service
+from .service import Served, Service
 
 PROTOCOL_VERSION = "0.9.0"  # clients compare it with Ollama's releases; this one added `think`
 
@@ -34,19 +38,23 @@ router = APIRouter(prefix="/api")
 Json = dict[str, Any]
 
 
+def _as_effort(think: Any) -> Any:
+    return ("high" if think else "none") if isinstance(think, bool) else think
+
+
 class Options(Sampling):
-    num_predict: Annotated[int, Field(ge=-2, lt=2**31)] = -1
+    num_predict: Annotated[int, Field(ge=-2, lt=2**31)] = DEFAULT_MAX_TOKENS  # below 0: no limit but the server's
     repeat_penalty: RepetitionPenalty | None = None
 
 
 class OllamaBody(GenerationBody):
     stream: bool = True
     options: Options = Options()
-    think: Annotated[bool, BeforeValidator(lambda think: isinstance(think, str) or think)] = True  # or a level
+    think: Annotated[Effort, BeforeValidator(_as_effort)] = "high"
     format: Annotated[Any, unsupported(NO_FORMAT)] = None
 
-    def encode(self, tokenizer: Any, processor: Any) -> Prompt:
-        return encode_conversation(self, tokenizer, processor, self.think)
+    def effort(self) -> Effort:
+        return self.think
 
     def shared_settings(self) -> Json:
         options = self.options
@@ -54,7 +62,7 @@ class OllamaBody(GenerationBody):
             **options.sampling(),
             **self.extensions(),
             "seed": None if options.seed == -1 else options.seed,
-            "max_tokens": options.num_predict if options.num_predict > 0 else DEFAULT_MAX_TOKENS,
+            "max_tokens": options.num_predict if options.num_predict >= 0 else sys.maxsize,
             "repetition_penalty": options.repeat_penalty,
         }
 
@@ -62,11 +70,12 @@ class OllamaBody(GenerationBody):
 class ChatBody(OllamaBody):
     prompt_field = "messages"
 
-    messages: list[Message] = []
-    tools: list[Tool] = []
+    messages: Messages = []
+    tools: Tools = []
 
     def settings(self) -> Settings:
-        return Settings(tools=tool_schemas(self.tools), **self.shared_settings())
+        continues = self.messages[-1].role == "assistant" and not self.messages[-1].tool_calls
+        return Settings(tools=tool_schemas(self.tools), continues=continues, **self.shared_settings())
 
     def conversation(self) -> list[Message]:
         return self.messages
@@ -78,7 +87,7 @@ class GenerateBody(OllamaBody):
     prompt: str = ""
     system: str = ""
     raw: bool = False
-    images: list[Base64Picture] = []
+    images: Pictures = []
     suffix: Annotated[str, unsupported("filling in is not supported")] = ""
     template: Annotated[str, unsupported("the model's own template is used; or send a raw prompt")] = ""
     context: Annotated[Any, unsupported("use /api/chat, which does not read a conversation twice")] = None
@@ -90,10 +99,10 @@ class GenerateBody(OllamaBody):
         system = [Message.model_validate({"role": "system", "content": self.system})] if self.system else []
         return [*system, Message.model_validate({"role": "user", "content": self.prompt, "images": self.images})]
 
-    def encode(self, tokenizer: Any, processor: Any) -> Prompt:
+    def encode(self, tokenizer: Any, processor: Any, limit: int) -> Prompt:
         if self.raw and self.images:
             raise ApiError(400, "a raw prompt cannot have pictures", "images")
-        return Prompt(tokenizer.encode(self.prompt)) if self.raw else super().encode(tokenizer, processor)
+        return encode_raw(tokenizer, self.prompt, limit) if self.raw else super().encode(tokenizer, processor, limit)
 
 
 @router.get("/version")
@@ -113,8 +122,8 @@ async def list_models(service: Served) -> Json:
 
 
 @router.post("/show")
-async def show(request: Request, service: Served) -> Json:
-    await service.parse(request, Schema)
+async def show(run: Admitted, service: Served) -> Json:
+    await run.parse(Schema)
     config, template = service.model.config, service.tokenizer.get_chat_template()
     info = {
         "general.architecture": "norn",
@@ -132,19 +141,17 @@ async def show(request: Request, service: Served) -> Json:
 
 
 @router.post("/chat")
-async def chat(request: Request, service: Served) -> Response:
-    body = await service.parse(request, ChatBody)
-    run = await service.start(request, body) if body.messages else None
+async def chat(run: Admitted) -> Response:
+    body = await run.parse(ChatBody)
     return await _respond(
-        request, service, body, run, lambda parts: {"message": {"role": "assistant", **_said(parts, "content")}}
+        run, body, not body.messages, lambda parts: {"message": {"role": "assistant", **_said(parts, "content")}}
     )
 
 
 @router.post("/generate")
-async def generate(request: Request, service: Served) -> Response:
-    body = await service.parse(request, GenerateBody)
-    run = await service.start(request, body) if body.prompt or body.images else None
-    return await _respond(request, service, body, run, lambda parts: _said(parts, "response"))
+async def generate(run: Admitted) -> Response:
+    body = await run.parse(GenerateBody)
+    return await _respond(run, body, not (body.prompt or body.images), lambda parts: _said(parts, "response"))
 
 
 def _summary(service: Service) -> Json:
@@ -174,11 +181,14 @@ def _said(parts: list[Part], content_field: str) -> Json:
     return {content_field: text_of(parts, Content), **{key: value for key, value in optional.items() if value}}
 
 
-async def _respond(
-    request: Request, service: Service, body: OllamaBody, run: Run | None, fields_of: Callable[[list[Part]], Json]
-) -> Response:
+async def _respond(run: Run, body: OllamaBody, is_empty: bool, fields_of: Callable[[list[Part]], Json]) -> Response:
     def record(parts: list[Part]) -> Json:
-        return {"model": service.name, "created_at": datetime.now(UTC).isoformat(), **fields_of(parts), "done": False}
+        return {
+            "model": run.service.name,
+            "created_at": datetime.now(UTC).isoformat(),
+            **fields_of(parts),
+            "done": False,
+        }
 
     def ending(done: Done) -> Json:
         reading, writing = round(done.reading_seconds * 1e9), round(done.writing_seconds * 1e9)
@@ -191,11 +201,12 @@ async def _respond(
             "prompt_eval_duration": reading,
             "eval_count": len(done.tokens),
             "eval_duration": writing,
-            **service.memory_report(body, done),
+            **run.report,
         }
 
-    if run is None:  # an empty request asks Ollama to load the model
+    if is_empty:  # an empty request asks Ollama to load the model
         return JSONResponse(record([]) | {"done": True, "done_reason": "load"})
+    await run.start(body)
     if not body.stream:
         done = await run.result()
         return JSONResponse(record(done.parts) | ending(done))
@@ -206,6 +217,6 @@ async def _respond(
                 if not isinstance(event, Progress):
                     yield json.dumps(record([]) | ending(event) if isinstance(event, Done) else record([event])) + "\n"
         except ApiError as error:
-            yield json.dumps(error.body(request)) + "\n"
+            yield json.dumps(error.body(run.request)) + "\n"
 
     return StreamingResponse(lines(), media_type="application/x-ndjson")

@@ -6,28 +6,31 @@ import uuid
 from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BeforeValidator, Field
 
 from ..engine.events import DEFAULT_MAX_TOKENS, Content, Done, Part, Progress, Reasoning, Settings, ToolCall
 from ..engine.pictures import Prompt
 from .errors import ApiError
+from .run import Admitted, Run
 from .schema import (
     NO_FORMAT,
+    Effort,
     Function,
     GenerationBody,
     Message,
+    Messages,
     RepetitionPenalty,
     Sampling,
     Schema,
     TokenCount,
-    Tool,
-    encode_conversation,
+    Tools,
+    encode_raw,
     tool_schemas,
     unsupported,
 )
-from .service import Run, Served, Service
+from .service import Served, Service
 
 router = APIRouter(prefix="/v1")
 Json = dict[str, Any]
@@ -59,16 +62,24 @@ class TemplateOptions(Schema):
     enable_thinking: bool = True
 
 
+class ReasoningOptions(Schema):
+    effort: Effort | None = None
+    enabled: bool = True
+
+
 class ChatBody(OpenAIBody):
     prompt_field = "messages"
 
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[Messages, Field(min_length=1)]
+    continue_final_message: bool = False
     max_completion_tokens: TokenCount | None = None
-    tools: list[Tool] = []
+    tools: Tools = []
+    parallel_tool_calls: bool = True
     tool_choice: Annotated[
         ToolChoice, BeforeValidator(lambda choice: {"type": choice} if isinstance(choice, str) else choice)
     ] = ToolChoice(type="auto")
-    reasoning_effort: str = ""
+    reasoning_effort: Effort = "high"
+    reasoning: ReasoningOptions = ReasoningOptions()
     chat_template_kwargs: TemplateOptions = TemplateOptions()
     functions: Annotated[Any, unsupported("send them as tools")] = None
 
@@ -77,7 +88,11 @@ class ChatBody(OpenAIBody):
         named = choice.function.name if choice.function else None
         if (choice.type == "required" and not names) or (choice.type == "function" and named not in names):
             raise ApiError(400, "it must choose among the request's tools", "tool_choice")
+        if self.continue_final_message and self.messages[-1].role != "assistant":
+            raise ApiError(400, "the last message must be the assistant's", "continue_final_message")
         return Settings(
+            continues=self.continue_final_message,
+            single_call=not self.parallel_tool_calls,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             tools=None if choice.type == "none" else tool_schemas(self.tools),
             must_call=named if named and choice.type == "function" else choice.type == "required",
@@ -87,13 +102,14 @@ class ChatBody(OpenAIBody):
     def conversation(self) -> list[Message]:
         return self.messages
 
-    def encode(self, tokenizer: Any, processor: Any) -> Prompt:
-        think = self.chat_template_kwargs.enable_thinking and self.reasoning_effort != "none"
-        return encode_conversation(self, tokenizer, processor, think)
+    def effort(self) -> Effort:
+        thinks = self.chat_template_kwargs.enable_thinking and self.reasoning.enabled
+        return (self.reasoning.effort or self.reasoning_effort) if thinks else "none"
 
 
 class CompletionBody(OpenAIBody):
     prompt_field = "prompt"
+    takes_token_ids = True
 
     prompt: Any
     max_tokens: TokenCount = 16
@@ -104,12 +120,11 @@ class CompletionBody(OpenAIBody):
     def settings(self) -> Settings:
         return Settings(max_tokens=self.max_tokens, raw=True, **self.shared_settings())
 
-    def encode(self, tokenizer: Any, processor: Any) -> Prompt:
-        """The caller writes the whole prompt here, so its control tokens count as such."""
+    def encode(self, tokenizer: Any, processor: Any, limit: int) -> Prompt:
         vocabulary = range(len(tokenizer))
         match self.prompt:
             case str(text) | [str(text)]:
-                return Prompt(tokenizer.encode(text))
+                return encode_raw(tokenizer, text, limit)
             case [list(ids)] | list(ids) if all(type(token) is int and token in vocabulary for token in ids):
                 return Prompt(ids)
         raise ValueError(f"send one string, or one list of token ids below {len(vocabulary)}")
@@ -128,30 +143,31 @@ async def describe_model(name: str, service: Served) -> Json:
 
 
 @router.post("/chat/completions")
-async def chat(request: Request, service: Served) -> Response:
-    body = await service.parse(request, ChatBody)
-    run = await service.start(request, body)
+async def chat(run: Admitted, service: Served) -> Response:
+    body = await run.parse(ChatBody)
+    await run.start(body)
     if body.stream:
         head = _head(service, "chatcmpl", "chat.completion.chunk")
         opening = {"delta": {"role": "assistant", "content": ""}}
-        return _stream(request, service, body, run, head, lambda part: {"delta": _delta(part)}, opening)
+        return _stream(run, body, head, lambda part: {"delta": _delta(part)}, opening)
     done = await run.result()
     message: Json = {"role": "assistant", "content": done.content or (None if done.tool_calls else "")}
     if done.reasoning:
         message |= _delta(Reasoning(done.reasoning))
     if done.tool_calls:
         message["tool_calls"] = [_call(call) for call in done.tool_calls]
-    return _whole(service, body, done, _head(service, "chatcmpl", "chat.completion"), {"message": message})
+    return _whole(run, done, _head(service, "chatcmpl", "chat.completion"), {"message": message})
 
 
 @router.post("/completions")
-async def complete(request: Request, service: Served) -> Response:
-    body = await service.parse(request, CompletionBody)
-    run, head = await service.start(request, body), _head(service, "cmpl", "text_completion")
+async def complete(run: Admitted, service: Served) -> Response:
+    body = await run.parse(CompletionBody)
+    await run.start(body)
+    head = _head(service, "cmpl", "text_completion")
     if body.stream:
-        return _stream(request, service, body, run, head, lambda part: {"text": getattr(part, "text", "")})
+        return _stream(run, body, head, lambda part: {"text": getattr(part, "text", "")})
     done = await run.result()
-    return _whole(service, body, done, head, {"text": done.content})
+    return _whole(run, done, head, {"text": done.content})
 
 
 def _head(service: Service, prefix: str, kind: str) -> Json:
@@ -189,15 +205,13 @@ def _usage(done: Done) -> Json:
     return {"usage": usage}
 
 
-def _whole(service: Service, body: OpenAIBody, done: Done, head: Json, fields: Json) -> Response:
-    return JSONResponse(head | _choices(fields, done) | _usage(done) | service.memory_report(body, done))
+def _whole(run: Run, done: Done, head: Json, fields: Json) -> Response:
+    return JSONResponse(head | _choices(fields, done) | _usage(done) | run.report)
 
 
 def _stream(
-    request: Request,
-    service: Service,
-    body: OpenAIBody,
     run: Run,
+    body: OpenAIBody,
     head: Json,
     fields_of: Callable[[Part | None], Json],
     opening: Json | None = None,
@@ -211,16 +225,16 @@ def _stream(
         try:
             async for event in run:
                 if isinstance(event, Progress):
-                    if event.total - event.read > service.engine.piece:  # a comment, which keeps a long wait alive
+                    if event.total - event.read > run.service.engine.piece:  # a comment, which keeps a long wait alive
                         yield f": read {event.read} of {event.total} tokens\n\n"
                 elif isinstance(event, Done):
-                    yield data(head | _choices(fields_of(None), event) | service.memory_report(body, event))
+                    yield data(head | _choices(fields_of(None), event) | run.report)
                     if body.stream_options.include_usage:
                         yield data(head | {"choices": []} | _usage(event))
                 else:
                     yield data(head | _choices(fields_of(event)))
         except ApiError as error:
-            yield data(error.body(request))
+            yield data(error.body(run.request))
         yield "data: [DONE]\n\n"
 
     return StreamingResponse(lines(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})

@@ -10,13 +10,16 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
     model_validator,
 )
 from pydantic_core import from_json
 
 from ..engine.events import Settings
 from ..engine.pictures import Prompt, encode_prompt
+from ..prompts import encode_in_windows
 from .errors import ApiError
+from .json_size import JsonAllowance
 
 
 def unsupported(reason: str, *harmless: object) -> AfterValidator:
@@ -44,8 +47,17 @@ def _inline(picture: str) -> str:
     return picture
 
 
-def _from_json(value: Any) -> Any:
-    return from_json(value or "{}") if isinstance(value, str) else value
+def _from_json(value: Any, info: ValidationInfo) -> Any:
+    if not isinstance(value, str):
+        return value
+    if info.context:
+        info.context.spend(value.encode())
+    return from_json(value or "{}")
+
+
+def at_most(length: int) -> Any:
+    """A list's limit. Only its first wrong item is reported, so the rest are not examined."""
+    return Field(max_length=length, fail_fast=True)
 
 
 NOT_INLINE = "send a picture as base64 or as a data URL; this server never opens a path or a URL"
@@ -53,15 +65,21 @@ INLINE = re.compile(r"(data:[^,]{0,200};base64,)?[A-Za-z0-9+/=\s]+", re.ASCII)
 NO_FORMAT = "constrained output is not supported; ask for the format in the prompt"
 NO_LOGPROBS = "log probabilities are not supported"
 
+MAX_MESSAGES, MAX_TOOLS, MAX_PARTS, MAX_STOPS = 10_000, 512, 1024, 32  # parts also counts a message's calls or images
+THINKING_SHARES = {"minimal": 0.1, "low": 0.25, "medium": 0.5}  # of max_tokens; higher efforts get the default
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 RepetitionPenalty = Annotated[float, Field(ge=0.1, le=10)]
 Base64Picture = Annotated[str, AfterValidator(_inline)]
+Pictures = Annotated[list[Base64Picture], at_most(MAX_PARTS)]
 TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
 
 
 class Schema(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    takes_token_ids: ClassVar[bool] = False
 
     @model_validator(mode="before")
     @classmethod
@@ -72,10 +90,15 @@ class Schema(BaseModel):
 Body = TypeVar("Body", bound=Schema)
 
 
-def field_error(error: ValidationError) -> ApiError:
-    first = error.errors(include_input=False, include_url=False)[0]
+def parse_body(schema: type[Body], text: bytes | bytearray, max_prompt_tokens: int) -> Body:
+    allowance = JsonAllowance(max_prompt_tokens * schema.takes_token_ids)
+    allowance.spend(text)
+    try:
+        return schema.model_validate_json(text, context=allowance)
+    except ValidationError as error:
+        first = error.errors(include_input=False, include_url=False)[0]
     field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"]).lstrip(".")
-    return ApiError(400, first["msg"].removeprefix("Value error, "), field or "body")
+    raise ApiError(400, first["msg"].removeprefix("Value error, "), field or "body")
 
 
 class Sampling(Schema):
@@ -86,7 +109,7 @@ class Sampling(Schema):
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     seed: int | None = None
-    stop: Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=32), BeforeValidator(_as_list)] = []
+    stop: Annotated[list[Annotated[str, Field(max_length=256)]], at_most(MAX_STOPS), BeforeValidator(_as_list)] = []
 
     def sampling(self) -> dict[str, Any]:
         fields = self.model_dump(include=set(Sampling.model_fields))
@@ -104,8 +127,13 @@ class GenerationBody(Schema):
     surprise_threshold: Probability = 0.5
     logprobs: Annotated[Any, unsupported(NO_LOGPROBS)] = None
 
-    def encode(self, tokenizer: Any, processor: Any) -> Prompt:
-        raise NotImplementedError
+    def encode(self, tokenizer: Any, processor: Any, limit: int) -> Prompt:
+        messages, settings = [message.for_template() for message in self.conversation()], self.settings()
+        options = {"enable_thinking": self.effort() != "none", "continue_final_message": settings.continues}
+        return encode_prompt(tokenizer, processor, messages, settings.tools, token_limit=limit, **options)
+
+    def effort(self) -> Effort:
+        return "high"
 
     def conversation(self) -> list["Message"]:
         return []
@@ -117,7 +145,8 @@ class GenerationBody(Schema):
         raise NotImplementedError
 
     def extensions(self) -> dict[str, Any]:
-        return {"thinking_budget": self.thinking_budget, "trace": self.memory}
+        share = THINKING_SHARES.get(self.effort(), Settings.thinking_share)
+        return {"thinking_share": share, "thinking_budget": self.thinking_budget, "trace": self.memory}
 
 
 class ImageUrl(Schema):
@@ -154,12 +183,12 @@ class CallEntry(Schema):
 
 class Message(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[ContentPart], BeforeValidator(_as_parts)] = []
-    tool_calls: list[CallEntry] = []
+    content: Annotated[list[ContentPart], at_most(MAX_PARTS), BeforeValidator(_as_parts)] = []
+    tool_calls: Annotated[list[CallEntry], at_most(MAX_PARTS)] = []
     reasoning_content: str = ""
     reasoning: str = ""
     thinking: str = ""
-    images: list[Base64Picture] = []  # Ollama's, which stand before the text
+    images: Pictures = []  # Ollama's, which stand before the text
 
     def parts(self) -> list[dict[str, Any]]:
         pictures = [{"type": "image", "base64": picture} for picture in self.images]
@@ -185,10 +214,14 @@ class Tool(Schema):
     function: Function
 
 
+Messages = Annotated[list[Message], at_most(MAX_MESSAGES)]
+Tools = Annotated[list[Tool], at_most(MAX_TOOLS)]
+
+
 def tool_schemas(tools: list[Tool]) -> list[dict[str, Any]] | None:
     return [tool.model_dump() for tool in tools] or None
 
 
-def encode_conversation(body: GenerationBody, tokenizer: Any, processor: Any, think: bool) -> Prompt:
-    messages = [message.for_template() for message in body.conversation()]
-    return encode_prompt(tokenizer, processor, messages, body.settings().tools, enable_thinking=think)
+def encode_raw(tokenizer: Any, text: str, limit: int) -> Prompt:
+    """The caller writes the whole prompt here, so its control tokens count as such."""
+    return Prompt(encode_in_windows(tokenizer.encode, text, limit))

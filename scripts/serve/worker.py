@@ -1,14 +1,10 @@
 """The one thread that runs the model."""
 
-import logging
 from collections.abc import Callable
 from queue import SimpleQueue
 from threading import Thread
 
 from ..engine.scheduler import Engine, Job
-from .errors import ApiError
-
-logger = logging.getLogger(__name__)
 
 
 class Worker:
@@ -28,14 +24,20 @@ class Worker:
         self._thread.join()
 
     def _run(self) -> None:
-        while True:
-            while not (self._engine.jobs and self._inbox.empty()):
-                if (job := self._inbox.get()) is None:
-                    return
-                self._engine.waiting.append(job)
-            try:
-                self._engine.step()
-            except Exception as error:  # out of memory, say: the server outlives the requests it was running
-                logger.exception("the model failed")
-                for job in self._engine.drop_running():
-                    job.emit(ApiError(500, f"the model failed with {type(error).__name__}; see the server's log"))
+        while self._take_jobs():
+            self._step()
+
+    def _take_jobs(self) -> bool:
+        """Waits until the engine has work; False means stop. No variable holds a finished job during the wait."""
+        while not (self._engine.jobs and self._inbox.empty()):
+            if (job := self._inbox.get()) is None:
+                return False
+            self._engine.waiting.append(job)
+        return True
+
+    def _step(self) -> None:
+        try:
+            self._engine.step()
+        except Exception as error:  # the batch's own call ran out of memory, say: the server outlives its requests
+            for job in self._engine.drop_running():
+                job.emit(error)

@@ -1,0 +1,42 @@
+"""Closes a connection whose client has stopped sending its request's head, or reading its reply."""
+
+import asyncio
+import socket
+from typing import Any
+
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+CHECKS = 4  # in a row that must find no progress
+SEND_BUFFER = 2**16  # bytes; the system's own would take megabytes of a stream that nobody reads
+
+
+class ImpatientProtocol(H11Protocol):
+    """uvicorn itself waits without limit for both."""
+
+    def __init__(self, *args: Any, timeout: float, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._interval = timeout / CHECKS
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        connection = transport.get_extra_info("socket")
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._watch = self.loop.create_task(self._abort_when_stalled())
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._watch.cancel()
+        super().connection_lost(exc)
+
+    async def _abort_when_stalled(self) -> None:
+        stalls = 0
+        while stalls < CHECKS:
+            before = self._awaited()
+            await asyncio.sleep(self._interval)
+            stalls = stalls + 1 if before is not None and before == self._awaited() else 0
+        self.transport.abort()
+
+    def _awaited(self) -> tuple[object, int] | None:
+        """The latest request and the bytes not yet taken; None while it is the application's turn."""
+        unsent = self.transport.get_write_buffer_size()
+        return (self.cycle, unsent) if unsent or self.cycle is None or self.cycle.response_complete else None
