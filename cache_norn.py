@@ -58,7 +58,7 @@ class NornCache(Cache):
         self.positions = torch.zeros(0, 0, dtype=torch.long)  # [rows, layers] real tokens of the current document
         self.system_closed = torch.zeros(0, dtype=torch.bool)  # [rows] whether its system turn is over
         self.columns = torch.zeros((), dtype=torch.long)  # tokens given, skipped ones included
-        self._archives: list[Archive | None] = []  # a row each; None in a copy that re-reads
+        self._archives: list[Archive] = []  # a row each
         # Compiled code cannot add to an archive, so it leaves its tokens here.
         self._backlog = torch.zeros(0, BACKLOG, dtype=torch.int32)
         self._backlog_size = torch.zeros((), dtype=torch.long)
@@ -74,11 +74,11 @@ class NornCache(Cache):
     @property
     def nbytes(self) -> int:
         """With every archive full. One that is not yet takes less."""
-        archives = sum(archive_bytes(archive.capacity) for archive in self._archives if archive)
+        archives = sum(archive_bytes(archive.capacity) for archive in self._archives)
         return archives + sum(tensor.nbytes for tensor in self.tensors().values())
 
     @property
-    def archives(self) -> list[Archive | None]:
+    def archives(self) -> list[Archive]:
         if self._has_backlog:
             if (size := int(self._backlog_size)) > BACKLOG:
                 raise ValueError(f"compiled calls read {size} tokens in a row, and a cache can archive only {BACKLOG}")
@@ -88,7 +88,7 @@ class NornCache(Cache):
         return self._archives
 
     @archives.setter
-    def archives(self, archives: list[Archive | None]) -> None:
+    def archives(self, archives: list[Archive]) -> None:
         if len(self.archives) != len(archives):
             self._clear_backlog(len(archives))
         self._archives = archives
@@ -123,7 +123,7 @@ class NornCache(Cache):
             return archive.extended(row[row != SKIPPED])
 
         rows = zip(self.archives, marked.cpu().numpy(), strict=True)
-        self._archives = [archive and extended(archive, row) for archive, row in rows]
+        self._archives = [extended(archive, row) for archive, row in rows]
 
     @property
     def batch_size(self) -> int:
@@ -158,6 +158,9 @@ class NornCache(Cache):
                 fields = {} if (state := getattr(layer, part)) is None else state._asdict()
                 named |= {f"layers.{index}.{part}.{field}": tensor for field, tensor in fields.items()}
         return named
+
+    def updated_in_place(self) -> list[Tensor]:
+        return [*self.tensors().values(), self.columns, self._backlog, self._backlog_size]
 
     def _set_tensors(self, named: dict[str, Tensor]) -> None:
         self.positions, self.system_closed = named["positions"], named["system_closed"]
@@ -234,6 +237,10 @@ class NornCache(Cache):
     def reset(self) -> None:
         self.__dict__.update(NornCache().__dict__)
 
+    def become(self, other: "NornCache") -> None:
+        """Takes `other`'s state over, for a caller who holds this very object."""
+        self.__dict__.update(other.__dict__ | {"is_compileable": self.is_compileable})
+
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove:
             raise ValueError("a NornCache cannot be rolled back; keep a copy from `cache.clone()` to return to")
@@ -278,7 +285,7 @@ class NornCache(Cache):
     def save(self, path: str | os.PathLike, extra: dict[str, str] | None = None) -> None:
         """Writes one safetensors file, whole or not at all. `extra` comes back as the loaded cache's `.extra`."""
         self.check_whole()
-        archives = [archive for archive in self.archives if archive]
+        archives = self.archives
         tensors = {**self.tensors(), "columns": self.columns}
         for row, archive in enumerate(archives):
             tensors[f"archives.{row}.ids"] = torch.tensor(archive.ids())

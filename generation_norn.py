@@ -1,14 +1,19 @@
-"""What `generate` must do differently for a cache of fixed size."""
+"""What `generate` must do differently for a cache of fixed size, and where it recalls."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import Cache, GenerationConfig, GenerationMixin, MaxLengthCriteria, StoppingCriteriaList
 from transformers.generation import GenerationMode
 
 from .cache_norn import NornCache
+from .inputs_norn import pad_left
+from .recall_norn import Source, recall_rows, reread, skim_mask
 
 NO_ROLLBACK = (
     "assisted and prompt-lookup decoding must take rejected tokens back, which a NornCache cannot do; "
@@ -29,9 +34,33 @@ class _RecordedStops(StoppingCriteriaList):
         return stopped
 
 
+@dataclass
+class _Recalled:
+    """What one call's prefill tells its end."""
+
+    sources: list[list[Source]] = field(default_factory=list)  # a row each; empty if no row recalled
+    prompt_state: NornCache | None = None  # from before the re-reading, if the caller will have the cache
+    reply_starts_at: int = 0
+
+
 class NornGenerationMixin(GenerationMixin):
     def init_continuous_batching(self, *_: Any, **__: Any) -> NoReturn:
         raise ValueError("generate_batch needs a paged cache, and Norn has its own; use generate or `norn serve`")
+
+    def _prepare_generation_config(
+        self, generation_config: GenerationConfig | None, **kwargs: Any
+    ) -> tuple[GenerationConfig, dict[str, Any]]:
+        """`recall` and `skim` may be arguments, or fields of a generation config."""
+        settings, model_kwargs = super()._prepare_generation_config(generation_config, **kwargs)
+        for name, default in (("recall", True), ("skim", False)):
+            value = model_kwargs.pop(name, getattr(settings, name, None))
+            if value not in (None, False, True):
+                raise ValueError(f"{name} must be True or False, not {value!r}")
+            setattr(settings, name, default if value is None else value)
+        if settings.skim and not self.config.archive_tokens:
+            raise ValueError("skim=True leaves text to the archive, and this model has none; see `norn add-recall`")
+        settings.recall = settings.recall and self.config.archive_tokens > 0
+        return settings, model_kwargs
 
     def _prepare_generated_length(
         self, generation_config: GenerationConfig, has_default_max_length: bool, input_ids_length: int, **kwargs: Any
@@ -77,13 +106,14 @@ class NornGenerationMixin(GenerationMixin):
         if generation_config.use_cache is False:
             if given is not None:
                 raise ValueError("generate was given a cache and use_cache=False; pass use_cache=True")
-            return
+            if not (generation_config.recall or generation_config.skim):
+                return
+            generation_config.use_cache = True  # the archive is in the cache, and the tokens are the same
         fixed = kind == "static" or generation_config.compile_config is not None
         fixed = fixed or getattr(given, "is_compileable", False)
         cache = model_kwargs["cache"] = as_norn_cache(given)
         cache._is_user_defined, cache.is_compileable = given is not None, fixed
-        copies = max(generation_config.num_beams, generation_config.num_return_sequences)
-        if copies > 1 and cache.batch_size == batch_size:
+        if (copies := _copies(generation_config)) > 1 and cache.batch_size == batch_size:
             cache.batch_repeat_interleave(copies)
 
     def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], generation_config: GenerationConfig) -> bool:
@@ -104,18 +134,40 @@ class NornGenerationMixin(GenerationMixin):
     ) -> Any:
         """A row that ends early is fed padding, which no later mask could take out of a cache that is kept."""
         cache, rows = kwargs.get("cache"), len(input_ids)
-        kept = cache is not None and (cache._is_user_defined or generation_config.return_dict_in_generate)
-        if kept and rows > 1 and generation_config.eos_token_id is not None:
+        if _is_kept(cache, generation_config) and rows > 1 and generation_config.eos_token_id is not None:
             kwargs["running"] = input_ids.new_ones(rows, dtype=torch.bool)
             stopping_criteria = _RecordedStops(stopping_criteria, kwargs["running"])
             if kwargs["attention_mask"] is None:
                 kwargs["attention_mask"] = input_ids.new_ones(rows, generation_config._mask_length)
-        return super()._sample(
-            input_ids, stopping_criteria=stopping_criteria, generation_config=generation_config, **kwargs
-        )
+        return self._decode(super()._sample, input_ids, generation_config, stopping_criteria=stopping_criteria, **kwargs)
+
+    def _beam_search(self, input_ids: Tensor, generation_config: GenerationConfig, **kwargs: Any) -> Any:
+        return self._decode(super()._beam_search, input_ids, generation_config, **kwargs)
+
+    def _decode(self, method: Callable[..., Any], input_ids: Tensor, settings: GenerationConfig, **kwargs: Any) -> Any:
+        """After a recall the cache holds what was re-read. It goes back to the prompt's state, and reads the reply."""
+        cache, recalled = kwargs.get("cache"), _Recalled()
+        settings._recalled = recalled
+        try:
+            output = method(input_ids, generation_config=settings, **kwargs)
+            if cache is not None and recalled.prompt_state is not None:
+                replies = [archive.ids().tolist() for archive in cache.archives]
+                steps = cache.get_seq_length() - recalled.reply_starts_at
+        finally:
+            if cache is not None and recalled.prompt_state is not None:
+                cache.become(recalled.prompt_state)
+        if recalled.prompt_state is not None and steps:
+            self(*pad_left(replies, self.device, width=steps), cache=cache, logits_to_keep=1)
+        if settings.return_dict_in_generate:
+            rows = len(input_ids) // _copies(settings)
+            each = recalled.sources[:: _copies(settings)] or [[] for _ in range(rows)]
+            output["sources"] = [sources for sources in each for _ in range(settings.num_return_sequences)]
+        return output
 
     def _update_model_kwargs_for_generation(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         model_kwargs = super()._update_model_kwargs_for_generation(*args, **kwargs)
+        if (cache := model_kwargs.get("cache")) is not None and cache.is_compileable:
+            self.get_decoder().index_archives(cache)  # a compiled step cannot
         if "running" in model_kwargs:
             model_kwargs["attention_mask"][:, -1] = model_kwargs["running"]
         return model_kwargs
@@ -138,19 +190,40 @@ class NornGenerationMixin(GenerationMixin):
                 f"the cache has read {seen} tokens and generate was given {given}: pass the whole sequence, "
                 "with at least one token that the cache has not read"
             )
+        if seen and total == given and embeds is None:
+            _check_continues(cache, input_ids[:, :seen], mask, generation_config)
+        copies = _copies(generation_config)
         if (pictures := model_kwargs.get("pixel_values")) is not None and embeds is None:
-            copies = max(generation_config.num_beams, generation_config.num_return_sequences)
             model_kwargs["pixel_values"] = self._unseen_pictures(pictures, input_ids[::copies], unseen, copies)
         inputs = self.prepare_inputs_for_generation(
             input_ids, next_sequence_length=unseen, is_first_iteration=True, **model_kwargs
         )
         if mask is not None:
             _move_padding_left(inputs, mask[:, -unseen:])
+        if generation_config.skim and embeds is None:
+            inputs["skimmed"] = skim_mask(self.get_decoder(), cache, inputs["input_ids"], inputs.get("attention_mask"))
         outputs = self(**inputs, prefill_chunk_size=generation_config.prefill_chunk_size, return_dict=True)
+        if generation_config.recall and hasattr(generation_config, "_recalled"):
+            self._recall(cache, outputs, generation_config, model_kwargs.get("chooser"))
         if cache is not None and cache.is_compileable:
-            for tensor in (*cache.tensors().values(), cache.columns):
+            for tensor in cache.updated_in_place():
                 torch._dynamo.mark_static_address(tensor, guard=False)  # lets a CUDA graph update it in place
         return outputs
+
+    def _recall(self, cache: NornCache, outputs: Any, settings: GenerationConfig, chooser: Any) -> None:
+        """Re-reads in each row that has something to recall, and gives that row's new logits to `outputs`."""
+        recollections = recall_rows(self.get_decoder(), cache)
+        if not any(recollections):
+            return
+        recalled = settings._recalled
+        recalled.sources = [each.sources if each else [] for each in recollections]
+        recalled.prompt_state = cache.clone() if _is_kept(cache, settings) else None
+        hidden = reread(self.get_decoder(), cache, recollections)
+        recalled.reply_starts_at = cache.get_seq_length()
+        rows = [row for row, each in enumerate(recollections) if each]
+        outputs.logits[rows, -1:] = self.lm_head(hidden[rows]).to(outputs.logits)
+        if chooser is not None:
+            chooser.hidden[rows] = hidden[rows]
 
     def _expand_inputs_for_generation(self, *args: Any, pixel_values: Tensor | None = None, **kwargs: Any) -> Any:
         """A row may have any number of pictures, so `_unseen_pictures` copies them for its beams."""
@@ -171,6 +244,35 @@ class NornGenerationMixin(GenerationMixin):
         rows = zip(pictures.split((given // size).tolist()), (new // size).tolist(), strict=True)
         chosen = torch.cat([row[len(row) - count :] for row, count in rows for _ in range(copies)])
         return chosen if len(chosen) else None
+
+
+def _copies(settings: GenerationConfig) -> int:
+    """Rows for each prompt."""
+    return max(settings.num_beams, settings.num_return_sequences)
+
+
+def _is_kept(cache: NornCache | None, settings: GenerationConfig) -> bool:
+    return cache is not None and (cache._is_user_defined or settings.return_dict_in_generate)
+
+
+def _check_continues(cache: NornCache, seen: Tensor, mask: Tensor | None, settings: GenerationConfig) -> None:
+    """Refuses a sequence whose first columns, `seen`, are not the tokens that the cache has read."""
+    if len(seen) != cache.batch_size:
+        return  # for `forward` to refuse
+    ends = [token.view(-1).cpu() for token in (settings._pad_token_tensor, settings._eos_token_tensor) if token is not None]
+    for row, archive in enumerate(cache.archives):
+        ids, columns = seen[row].cpu().numpy(), np.arange(seen.shape[1])
+        if mask is not None:
+            columns = columns[mask[row, : len(ids)].bool().cpu().numpy()]
+        if len(columns) > archive.length and ends:  # the mask need not mark the padding after a reply that ended early
+            is_end = np.isin(ids[columns], torch.cat(ends))
+            columns = columns[~((ids[columns] == int(ends[0][0])) & np.append(True, is_end[:-1]))]
+        if (place := archive.first_difference(ids[columns])) is not None:
+            where = f"at token {np.append(columns, len(ids))[place]}" if place >= 0 else f"before token {archive.first}"
+            raise ValueError(
+                f"row {row} differs {where} from what the cache has read: pass the whole sequence, "
+                "or a mask that also covers the cache's tokens"
+            )
 
 
 def _move_padding_left(inputs: dict[str, Any], mask: Tensor) -> None:

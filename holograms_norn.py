@@ -66,12 +66,17 @@ class Holograms(nn.Module):
         key, value = torch.view_as_complex(_product(x, self.spectra).unflatten(-1, (2, BINS, 2))).unbind(-2)
         return torch.view_as_real(superpose(key, value, strength, COPIES)).flatten(1)
 
-    def write(self, x: Tensor) -> bytes:
-        """The holograms of [T, hidden]. Tokens that resemble each other share one write's strength."""
-        x = F.pad(x, (0, 0, 0, -len(x) % PASSAGE)).unflatten(0, (-1, PASSAGE))
+    def gates(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Surprise and the write's strength, [T]. Tokens of a passage that resemble each other share one strength."""
+        passages, surprise = _in_passages(x), self.surprise(x)
         with without_autocast(x.device):
-            overlap = (x @ x.mT).square().sum(-1).clamp(min=1)
-        return np.packbits((self.bind(x, self.surprise(x) / overlap) > 0).cpu().numpy()).tobytes()
+            overlap = (passages @ passages.mT).square().sum(-1).clamp(min=1)
+        return surprise, surprise / overlap.flatten()[: len(x)]
+
+    def write(self, x: Tensor) -> bytes:
+        """The holograms of [T, hidden]."""
+        states = self.bind(_in_passages(x), _in_passages(self.gates(x)[1][:, None]).squeeze(2))
+        return np.packbits((states > 0).cpu().numpy()).tobytes()
 
     def score(self, holograms: bytes, x: Tensor, rarity: Tensor) -> np.ndarray:
         """How strongly each hologram answers a question's tokens [T, hidden]."""
@@ -82,9 +87,12 @@ class Holograms(nn.Module):
         places = np.arange(HOLOGRAM_BYTES, dtype=np.int32) * 256
         stored = np.frombuffer(holograms, np.uint8).reshape(-1, HOLOGRAM_BYTES)
         parts = (stored[start : start + SCORED_AT_ONCE] for start in range(0, len(stored), SCORED_AT_ONCE))
-        return torch.cat([F.embedding_bag(torch.from_numpy(part + places), worth, mode="sum") for part in parts])[
-            :, 0
-        ].numpy()
+        scores = [F.embedding_bag(torch.from_numpy(part + places), worth, mode="sum") for part in parts]
+        return torch.cat(scores).flatten().numpy()
+
+
+def _in_passages(x: Tensor) -> Tensor:
+    return F.pad(x, (0, 0, 0, -len(x) % PASSAGE)).unflatten(0, (-1, PASSAGE))
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:

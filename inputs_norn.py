@@ -11,6 +11,13 @@ from .positions_norn import Tokens, count_since
 Inputs = dict[str, Tensor | None]
 
 
+def pad_left(rows: list[list[int]], device: torch.device, pad: int = 0, width: int = 0) -> tuple[Tensor, Tensor]:
+    """Input ids and their attention mask, at least `width` wide."""
+    width = max(width, *map(len, rows))
+    padded = torch.tensor([[-1] * (width - len(row)) + row for row in rows], device=device)
+    return padded.where(padded >= 0, pad), (padded >= 0).long()
+
+
 def split_inputs(inputs: Inputs, size: int, last_at_least: int) -> list[Inputs]:
     if size < 1:
         raise ValueError(f"prefill_chunk_size must be at least 1, not {size}")

@@ -174,7 +174,7 @@ class NornModel(NornPreTrainedModel):
     def index_archives(self, cache: NornCache) -> None:
         """Writes the holograms of the pages that have filled since the last call."""
         if self.holograms is not None:
-            cache.archives = [archive and archive.indexed(self.write_holograms) for archive in cache.archives]
+            cache.archives = [archive.indexed(self.write_holograms) for archive in cache.archives]
 
     @accepts_past_key_values
     @can_return_tuple

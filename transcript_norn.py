@@ -123,7 +123,7 @@ class Transcript:
             ends = [match.end() for match in SENTENCE_END.finditer(text) if not _is_wrap(text, match)]
             edges = self.offsets.searchsorted(np.array(ends, np.int32) + base).tolist()
             for span in pairwise([run.start, *edges, run.stop]):
-                spans += self._cut(self._trimmed(*span))
+                spans += self._cut(self.trimmed(*span))
         return [span for span in spans if span.size > 0]
 
     def breaks_between(self, earlier: Span, later: Span) -> int:
@@ -134,7 +134,7 @@ class Transcript:
         gap = before[len(before.rstrip()) :] + self.spell(earlier.stop, later.start + 1)
         return min(gap[: len(gap) - len(gap.lstrip())].count(b"\n"), 2)
 
-    def _trimmed(self, start: int, stop: int) -> Span:
+    def trimmed(self, start: int, stop: int) -> Span:
         while start < stop and not self.spell(start, start + 1).strip():
             start += 1
         while start < stop and not self.spell(stop - 1, stop).strip():
@@ -162,18 +162,18 @@ def _is_wrap(text: bytes, end: re.Match[bytes]) -> bool:
     return len(line) < 130 and not line[:1].isdigit() and bool(WRAPPED_LINE.fullmatch(line.lstrip(b" ")))
 
 
-def skimmed_tokens(transcript: Transcript, window: int) -> np.ndarray:
-    """Which tokens only the archive reads: each long message's middle, leaving half a window and at least a window.
+def skimmed_spans(transcript: Transcript, window: int) -> list[Span]:
+    """What only the archive reads: each long message's middle, leaving half a window before and a window after.
 
     The middle ends a whole number of windows from the message's start, counted up to its last paragraph. So one
     document is skimmed alike whatever question follows it, and a state that has read it serves them all.
     """
-    skimmed = np.zeros(len(transcript), bool)
+    spans = []
     edges = np.concatenate([[-1], transcript.controls, [len(transcript)]])
     for index in np.flatnonzero(np.diff(edges) > 2 * window):
-        start, stop = edges[index] + 1, edges[index + 1]
+        start, stop = int(edges[index]) + 1, int(edges[index + 1])
         ending = transcript.spell(stop - window // 2, stop)
         if (blank := ending.rstrip().rfind(b"\n\n")) >= 0:
             stop = transcript.token_at(transcript.offsets[stop] - len(ending) + blank)
-        skimmed[start + window // 2 : start + ((stop - start) // window - 1) * window] = True
-    return skimmed
+        spans.append(Span(start + window // 2, start + ((stop - start) // window - 1) * window))
+    return [span for span in spans if span.size > 0]
