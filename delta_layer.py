@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .configuration_norn import NornConfig
+from .kernels_norn import with_fallback
 from .low_rank_layer import SOFTNESS, LowRankMemory, unit
 from .scan_low_rank import Update
 
 FEATURES = ("quad2", "none", "rand_linear")
 USUAL_FEATURE_DIM = 256
-FLA = torch.version.cuda is not None and find_spec("fla") is not None  # flash-linear-attention
+FLA_DEVICE = "cuda" if torch.version.cuda is not None and find_spec("fla") is not None else None
 FLA_WIDEST_KEY = 256
 FLA_FEWEST_TOKENS = 64  # one of its chunks
 
@@ -26,7 +27,7 @@ class DeltaMemory(LowRankMemory):
 
     def __init__(self, config: NornConfig) -> None:
         super().__init__(config)
-        self.feature_kind = config.memory_features
+        self.config, self.feature_kind = config, config.memory_features
         if self.feature_kind != "none":
             usual = min(max(USUAL_FEATURE_DIM, 2 * self.width), _most_features(self.width))
             self.key_width = config.memory_feature_dim or usual
@@ -56,8 +57,11 @@ class DeltaMemory(LowRankMemory):
 
     def solve(self, update: Update, retention: Tensor, state: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         fits = self.key_width <= FLA_WIDEST_KEY and self.key_width % 16 == self.width % 16 == 0
-        if FLA and state.is_cuda and dtype == torch.bfloat16 and fits and retention.shape[1] >= FLA_FEWEST_TOKENS:
-            return gated_delta_kernel(update, retention, state, dtype)
+        suits = fits and dtype == torch.bfloat16 and retention.shape[1] >= FLA_FEWEST_TOKENS
+        if suits and self.config.use_kernels and state.device.type == FLA_DEVICE:
+            return with_fallback(
+                "flash-linear-attention", gated_delta_kernel, super().solve, update, retention, state, dtype
+            )
         return super().solve(update, retention, state, dtype)
 
 

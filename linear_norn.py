@@ -10,16 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .kernels_norn import with_fallback
+
 FEW_TOKENS = 8  # up to here, a product is limited by reading the weights
 SPLIT_FROM = 2**17  # weights; a smaller matrix is not worth a second thread
 SEVERAL_TOKENS = 4  # with fewer, converting or rearranging the weights costs more than it saves
 WIDENED = 2**21  # weights at a time, so that the copy stays in the CPU's cache
 LARGE_BLOCK = 31 * 2**20  # bytes; glibc ignores a block of over 32 MiB
 TOKEN_GROUP = 32  # oneDNN keeps most of a megabyte for each shape that it meets, so it is shown few
-EMULATED = {
+EMULATED = {  # widening is right anywhere, so a torch that cannot say is taken to emulate
     dtype
     for dtype, name in ((torch.bfloat16, "bf16"), (torch.float16, "fp16"))
-    if torch.backends.mkldnn.is_available() and not getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+    if torch.backends.mkldnn.is_available() and not getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", bool)()
 }
 # With AVX-512 on an AMD CPU, oneDNN is twice as fast as the BLAS that torch uses for fp32.
 WIDE_VECTORS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -38,9 +40,16 @@ def is_plain_on_cpu(layer: nn.Module) -> bool:
         type(layer) is nn.Linear
         and type(weight := layer.weight) is nn.Parameter
         and weight.is_cpu
-        and not (layer._forward_hooks or layer._forward_pre_hooks or nn.modules.module._has_any_global_hook())
+        and not _may_be_hooked(layer)
         and "forward" not in vars(layer)  # accelerate's offloading
     )
+
+
+def _may_be_hooked(layer: nn.Module) -> bool:
+    try:
+        return bool(layer._forward_hooks or layer._forward_pre_hooks or nn.modules.module._has_any_global_hook())
+    except AttributeError:  # torch keeps these private
+        return True
 
 
 def linear(layer: Any, x: Tensor, any_layout: bool = False) -> Tensor:
@@ -62,7 +71,8 @@ def cpu_product(x: Tensor, weight: Tensor, bias: Tensor | None = None, any_layou
         flat = x.reshape(tokens, width)
         if tokens > FEW_TOKENS and tokens % TOKEN_GROUP:
             flat = F.pad(flat, (0, 0, 0, -tokens % TOKEN_GROUP))
-        return torch.ops.mkldnn._linear_pointwise(flat, weight, bias, "none", [], "")[:tokens].view(*x.shape[:-1], rows)
+        out = with_fallback("oneDNN's linear kernel", _by_onednn, F.linear, flat, weight, bias)
+        return out[:tokens].view(*x.shape[:-1], rows)
     elif 0 < tokens <= FEW_TOKENS and x.dtype == torch.float32 and (parts := _parts(rows, width)) > 1:
         # BLAS reads the matrix of so thin a product on one thread. As a batch of slices, every thread reads one.
         columns = x.reshape(1, tokens, width).mT.expand(parts, -1, -1)
@@ -73,6 +83,10 @@ def cpu_product(x: Tensor, weight: Tensor, bias: Tensor | None = None, any_layou
     else:
         return F.linear(x, weight, bias)
     return out if bias is None else out + bias
+
+
+def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def _parts(rows: int, width: int) -> int:

@@ -17,10 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .chunks_norn import chunks_with_decay
+from .kernels_norn import with_fallback
 from .precision_norn import without_autocast
 
 SOFTNESS = 0.01  # a unit key is z / sqrt(|z|^2 + SOFTNESS)
-KERNELS = torch.version.cuda is not None and find_spec("triton") is not None
+TRITON_DEVICE = "cuda" if torch.version.cuda is not None and find_spec("triton") is not None else None
 
 
 class Tables(NamedTuple):
@@ -83,18 +84,39 @@ def from_spectrum(packed: Tensor) -> Tensor:
 
 
 def scan(
-    q: Tensor, k: Tensor, v: Tensor, retention: Tensor, scale: Tensor, state: Tensor, unit_keys: bool, in_place: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    retention: Tensor,
+    scale: Tensor,
+    state: Tensor,
+    unit_keys: bool,
+    in_place: bool,
+    use_kernels: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """Packed q, k, v [B, T, H, D] and fp32 gates [B, T, H] to the packed reads and the last state.
 
     `in_place` is for one token without gradients, and overwrites `state`.
     """
-    single = q.shape[1] == 1
-    if q.is_cuda and KERNELS and not (single and torch.compiler.is_compiling()):  # a compiler fuses the step itself
-        from .fused_titans_hrr import fused_scan
+    arguments = q, k, v, retention, scale, state, unit_keys, in_place
+    compiles_a_step = q.shape[1] == 1 and torch.compiler.is_compiling()  # which a compiler fuses itself
+    if use_kernels and q.device.type == TRITON_DEVICE and not compiles_a_step:
+        return with_fallback("Triton", _in_triton, _in_torch, *arguments)
+    return _in_torch(*arguments)
 
-        return fused_scan(q, k, v, retention, scale, state, SOFTNESS if unit_keys else 0.0, in_place)
-    if single:
+
+def _in_triton(
+    q: Tensor, k: Tensor, v: Tensor, retention: Tensor, scale: Tensor, state: Tensor, unit_keys: bool, in_place: bool
+) -> tuple[Tensor, Tensor]:
+    from .fused_titans_hrr import fused_scan
+
+    return fused_scan(q, k, v, retention, scale, state, SOFTNESS if unit_keys else 0.0, in_place)
+
+
+def _in_torch(
+    q: Tensor, k: Tensor, v: Tensor, retention: Tensor, scale: Tensor, state: Tensor, unit_keys: bool, in_place: bool
+) -> tuple[Tensor, Tensor]:
+    if q.shape[1] == 1:
         return step(q, k, v, retention, scale, state, unit_keys, in_place)
     return chunked(q, k, v, retention, scale, state, unit_keys)
 

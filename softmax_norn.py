@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .kernels_norn import with_fallback
+
 
 class Part(NamedTuple):
     """One set of keys, with the queries rotated as that set needs."""
@@ -21,22 +23,28 @@ class Part(NamedTuple):
 
 def attend(window: Part, bank: Part | None, dropout: float = 0.0) -> Tensor:
     """One softmax over both parts, [B, H * G, C, D]."""
-    q, k, v, bias = _grouped(window)
-    scale, width = q.shape[-1] ** -0.5, q.shape[-1]
+    near = q, k, v, bias = _grouped(window)
+    learns = q.requires_grad or k.requires_grad or v.requires_grad
     if bank is None:
         out = F.scaled_dot_product_attention(q, k, v, bias, dropout)
-    elif _can_merge(q) and not (dropout or q.requires_grad or k.requires_grad or v.requires_grad):
-        out = _merge((q, k, v, bias), _grouped(bank))[0]
     elif q.is_cpu and not dropout:
-        out = _MergedOnCpu.apply(q, k, v, bias, *_grouped(bank))
+        kernel = _MergedOnCpu.apply if learns else _merged
+        out = with_fallback("torch's CPU attention kernel", kernel, _widened, *near, *_grouped(bank))
+    elif not (dropout or learns) and _efficient_kernel_applies(q, k, v):
+        out = with_fallback("torch's efficient attention kernel", _merged, _widened, *near, *_grouped(bank))
     else:
-        # One call that works anywhere: at twice the width, each key meets only its own rotation.
-        far_q, far_k, far_v, far_bias = _grouped(bank)
-        keys = torch.cat([F.pad(k, (0, width)), F.pad(far_k, (width, 0))], 2)
-        values = F.pad(torch.cat([v, far_v], 2), (0, width))
-        queries, bias = torch.cat([q, far_q], 3), torch.cat([bias.expand(*far_bias.shape[:3], -1), far_bias], 3)
-        out = F.scaled_dot_product_attention(queries, keys, values, bias, dropout, scale=scale)[..., :width]
+        out = _widened(*near, *_grouped(bank), dropout=dropout)
     return out.reshape(window.queries.shape)
+
+
+def _widened(*parts: Tensor, dropout: float = 0.0) -> Tensor:
+    """One public call that works anywhere: at twice the width, each key meets only its own rotation."""
+    q, k, v, bias, far_q, far_k, far_v, far_bias = parts
+    width = q.shape[-1]
+    keys = torch.cat([F.pad(k, (0, width)), F.pad(far_k, (width, 0))], 2)
+    values = F.pad(torch.cat([v, far_v], 2), (0, width))
+    queries, bias = torch.cat([q, far_q], 3), torch.cat([bias.expand(*far_bias.shape[:3], -1), far_bias], 3)
+    return F.scaled_dot_product_attention(queries, keys, values, bias, dropout, scale=width**-0.5)[..., :width]
 
 
 def _grouped(part: Part) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -52,8 +60,17 @@ def _grouped(part: Part) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return q, k, v, bias.expand(-1, heads, -1, -1).reshape(rows * heads, 1, length, count)
 
 
-def _can_merge(q: Tensor) -> bool:
-    return q.is_cpu or (q.is_cuda and q.shape[-1] % 8 == 0 and q.dtype != torch.float64)
+def _efficient_kernel_applies(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """It has no bf16 before sm_80, for one."""
+    if not q.is_cuda or q.shape[-1] % 8:
+        return False
+    return torch.backends.cuda.can_use_efficient_attention(
+        torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, False, False)
+    )
+
+
+def _merged(*parts: Tensor) -> Tensor:
+    return _merge(parts[:4], parts[4:])[0]
 
 
 def _merge(window: tuple[Tensor, ...], bank: tuple[Tensor, ...]) -> tuple[Tensor, Tensor, Tensor]:
@@ -74,12 +91,23 @@ class _MergedOnCpu(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        out, mass, *parts = ctx.saved_tensors
-        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-        near, far = (
-            kernel(d_out, q, k, v, out, mass, 0.0, False, attn_mask=bias) for q, k, v, bias in (parts[:4], parts[4:])
-        )
-        return *near, None, *far, None
+        name = "the backward pass of torch's CPU attention kernel"
+        gradients = with_fallback(name, _kernel_gradients, _recomputed_gradients, d_out, *ctx.saved_tensors)
+        return *gradients[:3], None, *gradients[3:], None
+
+
+def _kernel_gradients(d_out: Tensor, out: Tensor, mass: Tensor, *parts: Tensor) -> tuple[Tensor, ...]:
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    near, far = (
+        kernel(d_out, q, k, v, out, mass, 0.0, False, attn_mask=bias) for q, k, v, bias in (parts[:4], parts[4:])
+    )
+    return *near, *far
+
+
+@torch.enable_grad()
+def _recomputed_gradients(d_out: Tensor, out: Tensor, mass: Tensor, *parts: Tensor) -> tuple[Tensor, ...]:
+    near, far = ([tensor.detach().requires_grad_() for tensor in part] for part in (parts[:3], parts[4:7]))
+    return torch.autograd.grad(_widened(*near, parts[3], *far, parts[7]), near + far, d_out)
 
 
 def _attend_with_mass(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:

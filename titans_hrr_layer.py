@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import initialization as init
 
 from .configuration_norn import NornConfig
-from .memory_layer import Memory, Steps, at_latest_mark
+from .memory_layer import Memory, Steps
 from .precision_norn import KeptInFp32, without_autocast
 from .scan_titans_hrr import chunked_complex, from_spectrum, scan, to_spectrum
 
@@ -114,7 +114,7 @@ class TitansHRR(Memory):
 
     def __init__(self, config: NornConfig) -> None:
         super().__init__(config, Gates(config))
-        self.copies = config.memory_copies
+        self.config, self.copies = config, config.memory_copies
         self.unit_keys = self.starts_matched = config.memory_unit_keys
         self.reset_parameters()
 
@@ -136,28 +136,36 @@ class TitansHRR(Memory):
 
     def scan(self, steps: Steps, trace: Tensor, starts: Tensor | None, in_place: bool) -> tuple[Tensor, Tensor]:
         q, k, v, retention, scale = steps
+
+        def run(retention: Tensor, scale: Tensor, trace: Tensor, in_place: bool) -> tuple[Tensor, Tensor]:
+            return scan(q, k, v, retention, scale, trace, self.unit_keys, in_place, self.config.use_kernels)
+
         if starts is None:
-            return scan(q, k, v, retention, scale, trace, self.unit_keys, in_place)
+            return run(retention, scale, trace, in_place)
         if starts.shape[1] == 1:
             restarted = torch.where(starts.view(-1, 1, 1, 1, 1), self.blank_trace(q), trace)
             trace = trace.copy_(restarted) if in_place else restarted
-            return scan(q, k, v, retention, scale, trace, self.unit_keys, in_place)
+            return run(retention, scale, trace, in_place)
 
         # A document's first token reads nothing and retains nothing.
         first = starts.unsqueeze(-1)
-        read, trace = scan(q, k, v, retention.masked_fill(first, 0), scale, trace, self.unit_keys, False)
+        read, trace = run(retention.masked_fill(first, 0), scale, trace, False)
         read = read.masked_fill(first.unsqueeze(-1), 0)
         if self.gates.prior is None:
             return read, trace
 
         # The recurrence is linear, so what remains of the prior is read apart and added.
         prior, share = self.blank_trace(q), _retained_since_start(retention, starts)
-        prior_read, _ = scan(q, k, v, torch.ones_like(scale), torch.zeros_like(scale), prior, self.unit_keys, False)
+        prior_read, _ = run(torch.ones_like(scale), torch.zeros_like(scale), prior, False)
         return read + prior_read * share[:, :-1, :, None], trace + prior * share[:, -1, :, None, None, None]
 
 
 def _retained_since_start(retention: Tensor, starts: Tensor) -> Tensor:
     """[B, T + 1, H]: the product of the retentions from the latest start to just before each place; 0 with no start."""
-    logs = F.pad(retention.clamp(min=1e-30).log().double().cumsum(1), (0, 0, 1, 0))
-    start = at_latest_mark(starts, torch.arange(logs.shape[1], device=starts.device), -1).unsqueeze(-1)
-    return (logs - logs.take_along_dim(start.clamp(min=0), 1)).exp().float() * (start >= 0)
+    started = F.pad(starts, (0, 1)).unsqueeze(-1)
+    logs = F.pad(retention.clamp(min=1e-30).log(), (0, 0, 1, 0)).masked_fill(started, 0)
+    # Sums over spans that double, and stop at a start. Differences of one running sum would need float64.
+    for span in (2**power for power in range(starts.shape[1].bit_length())):
+        logs = logs + F.pad(logs, (0, 0, span, -span)).masked_fill(started, 0)
+        started = started | F.pad(started, (0, 0, span, -span))
+    return logs.exp() * started

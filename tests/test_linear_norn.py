@@ -3,16 +3,31 @@ import tiny
 import torch
 from torch import nn
 
-from norn import linear_norn
+from norn import kernels_norn, linear_norn
 from norn.linear_norn import linear
 
 
-@pytest.fixture(autouse=True, params=sorted({False, torch.backends.mkldnn.is_available()}))
+def _in_bf16_by_blas(kernel):
+    usable = {torch.float32} if torch.backends.mkldnn.is_available() else set()
+    return lambda x, *rest: (kernel if x.dtype in usable else nn.functional.linear)(x, *rest)
+
+
+@pytest.fixture(autouse=True, params=["emulated bf16", "onednn", "blas"])
 def every_fast_path(monkeypatch, request):
-    monkeypatch.setattr(linear_norn, "BY_ONEDNN", {torch.float32} if request.param else set())
+    if request.param == "onednn" and (
+        torch.bfloat16 in linear_norn.EMULATED or not torch.backends.mkldnn.is_available()
+    ):
+        # oneDNN has no bf16 on this CPU, so only the padding and reshaping round its kernel are tested.
+        monkeypatch.setattr(linear_norn, "_by_onednn", _in_bf16_by_blas(linear_norn._by_onednn))
+    monkeypatch.setattr(kernels_norn, "FAILED", set())
+    monkeypatch.setattr(
+        linear_norn, "BY_ONEDNN", {torch.float32, torch.bfloat16} if request.param == "onednn" else set()
+    )
+    monkeypatch.setattr(linear_norn, "EMULATED", {torch.bfloat16} if request.param == "emulated bf16" else set())
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    monkeypatch.setattr(linear_norn, "EMULATED", {torch.bfloat16})
     monkeypatch.setattr(linear_norn, "WIDENED", 2**16)
+    yield
+    assert not kernels_norn.FAILED
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 1), (2, 4), (2, 9), (5,)])

@@ -133,7 +133,7 @@ def test_the_invariants_hold_for_100000_tokens_in_bf16(kind):
 
 
 @pytest.mark.skipif(
-    not (delta_layer.FLA and torch.cuda.is_available()), reason="needs a GPU and flash-linear-attention"
+    not (delta_layer.FLA_DEVICE and torch.cuda.is_available()), reason="needs a GPU and flash-linear-attention"
 )
 def test_flash_linear_attention_s_kernel_equals_the_solver(monkeypatch):
     memory = layer(memory_type="delta", memory_head_dim=32, memory_decay=True).to("cuda", torch.bfloat16)
@@ -145,5 +145,5 @@ def test_flash_linear_attention_s_kernel_equals_the_solver(monkeypatch):
         return output, state.trace, *torch.autograd.grad(output.float().sin().sum(), [x, *memory.parameters()])
 
     fused = results()
-    monkeypatch.setattr(delta_layer, "FLA", False)
+    monkeypatch.setattr(delta_layer, "FLA_DEVICE", None)
     assert_close(fused, results(), 0.05)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...configuration_norn import NornConfig
-from ...delta_layer import FLA, DeltaMemory, gated_delta_kernel
+from ...delta_layer import FLA_DEVICE, DeltaMemory, gated_delta_kernel
 from ...scan_low_rank import chunked
 from ..bench.timing import relative_error, seconds_a_call, steady_timer, take_turns
 from ..eval.tables import Row
@@ -45,7 +45,7 @@ def time_steps(arms: Sequence[Arm] | None, device: torch.device) -> list[Row]:
 
 def time_kernels(device: torch.device) -> list[Row]:
     """Forward and backward, as a bf16 model calls them. Empty without a GPU and flash-linear-attention."""
-    if not (FLA and device.type == "cuda"):
+    if device.type != FLA_DEVICE:
         return []
     memory = DeltaMemory(NornConfig(**LANGUAGE.fields("delta")))
     paths = {"norn": partial(chunked, read_first=True), "fla": partial(gated_delta_kernel, dtype=torch.bfloat16)}
