@@ -4,6 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +12,11 @@ from .files import read_text
 
 TEXT_SUFFIXES = (".txt", ".md", ".rst", ".raw")
 LINE_SUFFIXES = (".jsonl", ".ndjson")
-TABLE_SUFFIXES = (".json", ".csv", ".parquet")
+TABLE_SUFFIXES = (".json", ".csv", ".tsv", ".parquet")
 SUFFIXES = TEXT_SUFFIXES + LINE_SUFFIXES + TABLE_SUFFIXES
+KNOWN_COLUMNS = {"text", "messages", "question", "answer", "answers", "image", "caption", "context", "facts", "label"}
+TITLE_ROWS = 10  # at most, above a table's header
+NO_SEPARATOR = "\0"
 DATASET_NAME = re.compile(r"(?P<path>\w[\w.-]*(/[\w.-]+)?)(:(?P<config>[\w.-]*)(:(?P<split>\w+))?)?")
 
 
@@ -71,7 +75,7 @@ def _file_records(path: Path) -> Iterator[Record]:
         raise ValueError(f"{path} is empty")
     if suffix in LINE_SUFFIXES:
         yield from _json_lines(path)
-    elif suffix == ".csv":
+    elif suffix in (".csv", ".tsv"):
         yield from _csv_rows(path)
     elif suffix in TABLE_SUFFIXES:
         yield from _rows(str(path), suffix[1:], data_files=str(path), split="train")
@@ -103,12 +107,10 @@ def _csv_rows(path: Path) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)
     try:
         with path.open(encoding="utf-8-sig") as lines:
-            header = next(filter(str.strip, lines), "")
-            separator = max(",;\t", key=header.count)
-            names = [name.strip().lower() for name in next(csv.reader([header], delimiter=separator))]
-            for number, cells in enumerate(
-                csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), 1
-            ):
+            top = list(islice(lines, TITLE_ROWS + 1))
+            place, separator, names = _find_header(top, ",;\t|" if path.suffix.lower() == ".csv" else "\t")
+            rows = csv.reader(chain(top[place + 1 :], lines), delimiter=separator, skipinitialspace=True, strict=True)
+            for number, cells in enumerate(rows, 1):
                 if any(cells[len(names) :]):
                     raise ValueError(
                         f"{path}, row {number} has more cells than the header; quote text with {separator!r}"
@@ -117,6 +119,24 @@ def _csv_rows(path: Path) -> Iterator[Record]:
                     yield Record(f"{path}, row {number}", dict(zip(names, cells, strict=False)))
     except (UnicodeDecodeError, csv.Error) as error:
         raise ValueError(f"{path} is not a CSV file in UTF-8: {error}") from None
+
+
+def _find_header(top: list[str], separators: str) -> tuple[int, str, list[str]]:
+    """Its place, its separator and its names: the first line that names a column that Norn reads, or else the first."""
+    headers = []
+    for place, line in enumerate(top):
+        if stated := re.fullmatch(r'"?sep=(.)"?[,;\s]*', line, re.IGNORECASE):  # Excel's
+            separators = stated[1]
+        elif line.strip():
+            separator = max(NO_SEPARATOR + separators, key=line.count)  # in a lone column, a comma is text
+            names = [
+                name.strip().lower() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            ]
+            while names and not names[-1]:
+                names.pop()
+            headers.append((place, separator, names))
+    known = [header for header in headers if KNOWN_COLUMNS & set(header[2])]
+    return next(iter(known or headers), (len(top), NO_SEPARATOR, []))
 
 
 def _rows(source: str, path: str, **arguments: Any) -> Iterator[Record]:

@@ -48,6 +48,8 @@ def test_a_bad_line_is_refused_with_its_number(tmp_path, line, message):
         '\ufeffID;Text \r\n1;"Élodie, twice.\r\nAgain."\r\n;\r\n2;NA\r\n3;007;\r\n',
         '\nid\ttext\n1\t"Élodie, twice.\nAgain."\n2\tNA\n3\t007',
         'id, text\n1, "Élodie, twice.\nAgain."\n2, NA\n3, 007\n\n',
+        'sep=|\r\nid|text\r\n1|"Élodie, twice.\nAgain."\r\n2|NA\r\n3|007',
+        'Bells, as rung;;\n;;\nid;text;\n1;"Élodie, twice.\nAgain.";\n2;NA;\n3;007;',
     ],
 )
 def test_a_csv_file_reads_the_same_however_it_was_saved(tmp_path, saved):
@@ -56,8 +58,21 @@ def test_a_csv_file_reads_the_same_however_it_was_saved(tmp_path, saved):
 
 
 @pytest.mark.parametrize(
+    ("name", "saved"),
+    [
+        ("a.tsv", "id\ttext\n1\tOne, two\n2\tx; y\n"),
+        ("a.csv", 'text\nOne, two\n"x; y"\n'),
+        ("a.csv", "Title\ntext\nOne, two\nx; y"),
+    ],
+)
+def test_a_comma_is_text_between_tabs_and_in_a_lone_column(tmp_path, name, saved):
+    (tmp_path / name).write_text(saved)
+    assert list(read_documents([str(tmp_path)])) == ["One, two", "x; y"]
+
+
+@pytest.mark.parametrize(
     ("saved", "message"),
-    [(b"text\nOne, two\n", "row 1 has more cells"), (b'text\n"cut', "not a CSV"), (b"text\ncaf\xe9", "UTF-8")],
+    [(b"id,text\n1,One, two\n", "row 1 has more cells"), (b'text\n"cut', "not a CSV"), (b"text\ncaf\xe9", "UTF-8")],
 )
 def test_a_csv_file_that_would_be_misread_is_refused(tmp_path, saved, message):
     (tmp_path / "data.csv").write_bytes(saved)
