@@ -1,31 +1,9 @@
-"""Assembles the subcommands, and turns what a user can put right into one line and a non-zero exit."""
-
-import sys
+"""Assembles the subcommands."""
 
 import typer
 
 from . import bench, chat, convert, duet, eval, inspection, plot, push, serve, train, vision
-
-EXTRAS = {
-    "PIL": "vision",
-    "accelerated_scan": "bench",
-    "bitsandbytes": "nf4",
-    "datasets": "train",
-    "fastapi": "serve",
-    "fla": "bench",
-    "gguf": "vision",
-    "joblib": "bench",
-    "lm_eval": "eval",
-    "matplotlib": "eval",
-    "openai": "eval",
-    "peft": "train",
-    "psutil": "eval",
-    "pydantic": "serve",
-    "reasoning_gym": "eval",
-    "starlette": "serve",
-    "triton": "kernels",
-    "uvicorn": "serve",
-}
+from .errors import plain_errors
 
 app = typer.Typer(
     help="Language models with a fixed-size state that still remember.",
@@ -52,15 +30,8 @@ export.command("mmproj")(vision.export_mmproj)
 
 
 def main() -> None:
-    try:
+    with plain_errors():
         app()
-    except ModuleNotFoundError as error:
-        package = (error.name or "").partition(".")[0]
-        if package not in EXTRAS:
-            raise
-        sys.exit(f"norn: this needs {package}. In Norn's checkout, run: pip install '.[{EXTRAS[package]}]'")
-    except (OSError, ValueError) as error:
-        sys.exit(f"norn: {' '.join(str(error).split())}")
 
 
 if __name__ == "__main__":

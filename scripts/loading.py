@@ -1,5 +1,7 @@
 """Loads models and tokenizers for the commands. Norn runs from the installed code, never from a folder's."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -7,54 +9,66 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub.dataclasses import type_validator
+from huggingface_hub.errors import HFValidationError, StrictDataclassError
 from huggingface_hub.utils import validate_repo_id
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedConfig
 
 from ..configuration_norn import NornConfig
+from ..contents_norn import SETTINGS, TOKENIZER, WEIGHTS, check_intact
+from ..hub_norn import refuse_mismatched, refuse_missing
 from ..linear_norn import cpu_product, is_plain_on_cpu
 from ..modeling_norn import NornForCausalLM
 from ..nf4_norn import allow_nf4_repacking
+from ..privacy_norn import locate_donor
+from .devices import pick_device, pick_dtype
 
 AutoConfig.register("norn", NornConfig, exist_ok=True)
 AutoModelForCausalLM.register(NornConfig, NornForCausalLM, exist_ok=True)
 transformers.logging.disable_progress_bar()
 
 
-def pick_device(name: str = "auto") -> torch.device:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if name == "auto":
-        return accelerator or torch.device("cpu")
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        raise ValueError(f"--device {name} is not a device; try cpu, cuda or cuda:1") from None
-    present = accelerator and device.type == accelerator.type and (device.index or 0) < torch.accelerator.device_count()
-    if device.type != "cpu" and not present:
-        raise ValueError(f"--device {name} is not available on this machine")
-    return device
-
-
-def pick_dtype(name: str, device: torch.device) -> torch.dtype:
-    if name != "auto":
-        return getattr(torch, name)
-    return torch.float32 if device.type == "cpu" and not torch.cpu._is_avx512_bf16_supported() else torch.bfloat16
-
-
 def load_config(name: str) -> PreTrainedConfig:
     if Path(name).exists():
         if not Path(name, "config.json").is_file():
             raise FileNotFoundError(f"{name} is not a model folder: it has no config.json")
+        check_intact(Path(name), SETTINGS)
+    elif Path(name).suffix in (".json", ".safetensors"):
+        raise FileNotFoundError(f"there is no file {name}")
     else:
         try:
             validate_repo_id(name)
         except HFValidationError:
             raise FileNotFoundError(f"there is no folder {name}") from None
-    return AutoConfig.from_pretrained(name, trust_remote_code=False)
+    with naming_config(Path(name, "config.json")):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if isinstance(config, NornConfig):
+            check_types(config)
+            config.donor = locate_donor(config.donor)
+    return config
 
 
-def load_tokenizer(name: str) -> Any:
-    tokenizer = AutoTokenizer.from_pretrained(name, config=load_config(name), trust_remote_code=False)
+@contextmanager
+def naming_config(path: Path) -> Iterator[None]:
+    """A field of the wrong type or shape fails in any of these ways, wherever it is first used."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, StrictDataclassError) as error:
+        raise ValueError(f"{path} is not a usable config: {error}") from error
+
+
+def check_types(config: NornConfig) -> None:
+    for field, kind in NornConfig.__annotations__.items():
+        numeric = {float: int | float, list[float] | None: list[int | float] | None}  # JSON writes 1.0 as 1
+        type_validator(field, getattr(config, field), numeric.get(kind, kind))
+
+
+def load_tokenizer(name: str, alone: bool = False) -> Any:
+    """With `alone`, there need be no model beside it."""
+    config = None if alone else load_config(name)
+    if Path(name).is_dir():
+        check_intact(Path(name), TOKENIZER)
+    tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
     tokenizer.model_max_length = int(1e30)  # a donor's limit would only draw warnings
     return tokenizer
 
@@ -83,7 +97,9 @@ def load_model(
     **overrides: Any,
 ) -> Any:
     """A Norn model or a donor, in evaluation mode. `overrides` replace fields of its config."""
-    load_config(name)
+    config = load_config(name)
+    if Path(name).is_dir():
+        check_intact(Path(name), WEIGHTS)
     place = pick_device(device)
     precision = pick_dtype(dtype, place)
     if four_bit:
@@ -94,11 +110,29 @@ def load_model(
             bnb_4bit_compute_dtype=precision,
             llm_int8_skip_modules=unquantised,
         )
-    model = AutoModelForCausalLM.from_pretrained(
-        name, dtype=precision, device_map=place, trust_remote_code=False, **overrides
-    )
+    reporting = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    with _without_load_report():
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, dtype=precision, device_map=place, trust_remote_code=False, **reporting, **overrides
+        )
+    refuse_mismatched(name, report)
+    if isinstance(config, NornConfig):
+        model.config.donor = locate_donor(model.config.donor)
+    else:
+        refuse_missing(name, report["missing_keys"])
     allow_nf4_repacking(model, only_generates and precision == torch.bfloat16)  # its kernel has no other precision
     return model
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """transformers prints a table of what is wrong, where the commands say it in one line."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 def load_norn(name: str, device: str = "auto", dtype: str = "auto", four_bit: bool = False, **overrides: Any) -> Any:

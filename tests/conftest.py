@@ -4,6 +4,15 @@ import pytest
 import tiny
 
 
+@pytest.fixture(scope="session", autouse=True)
+def donors_noted_apart(tmp_path_factory):
+    """Not in the cache of whoever runs the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_ASSETS_CACHE", folder := str(tmp_path_factory.mktemp("assets")))
+        patch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", folder)
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     return tiny.save(tiny.model(), tmp_path_factory.mktemp("norn"))

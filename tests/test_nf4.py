@@ -1,7 +1,10 @@
+from copy import copy
+
 import bitsandbytes as bnb
 import pytest
 import tiny
 import torch
+from peft import LoraConfig, get_peft_model
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import BitsAndBytesConfig, CompileConfig
 
@@ -62,16 +65,46 @@ def test_generating_spoils_neither_training_nor_saving_on_a_cpu_that_could_repac
         assert torch.equal(reloaded(ids, logits_to_keep=1).logits[:, 0].float(), logits)
 
 
+@pytest.fixture
+def any_cpu_repacks(monkeypatch):
+    """Where the CPU lacks bitsandbytes' kernel, its own repacking still runs, and the product is done by unpacking."""
+
+    def product(x, packed, out, state):
+        weight, plain = bnb.functional._convert_weight_packed_for_cpu_inverse(packed.data, copy(state))
+        plain.absmax, plain.quant_type = state.absmax.T.flatten().float(), "nf4"
+        return x @ bnb.functional.dequantize_4bit(weight, plain).to(x.dtype).T
+
+    if not bnb.functional.has_avx512bf16():
+        monkeypatch.setattr(bnb.functional, "has_avx512bf16", lambda: True)
+        monkeypatch.setattr(bnb.functional, "gemv_4bit", product)
+
+
 @torch.no_grad()
-def test_a_model_that_only_generates_is_repacked_where_the_cpu_and_the_shape_allow(tiny_folder):
+def test_a_model_that_only_generates_is_repacked_where_the_shape_allows(tiny_folder, any_cpu_repacks):
     fast, plain = (load_norn(str(tiny_folder), "cpu", "bfloat16", True, only_generates=only) for only in (True, False))
-    assert tiny.relative_error(fast(tiny.ids(8)).logits, plain(tiny.ids(8)).logits) < 0.05
+    for seed in range(2):
+        ids = tiny.ids(8, seed=seed)
+        assert tiny.relative_error(fast(ids).logits, plain(ids).logits) < 0.05
 
     def repacked(layer):
         return getattr(layer.weight.quant_state, "packing_format_for_cpu", False)
 
-    assert repacked(fast.model.layers[0].mlp.up_proj) == bnb.functional.has_avx512bf16()
+    assert repacked(fast.model.layers[0].mlp.up_proj)
     assert not repacked(fast.model.layers[1].memory.out_proj) and not repacked(plain.model.layers[0].mlp.up_proj)
+
+
+def test_a_repacked_model_refuses_to_be_saved_trained_or_merged(tiny_folder, tmp_path, any_cpu_repacks):
+    model, ids = load_nf4(tiny_folder), tiny.ids(8)
+    model.allow_nf4_repacking()
+    model.generate(ids, max_new_tokens=1)
+    with pytest.raises(ValueError, match="load it again to save it"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+    loss = model(ids, labels=ids).loss
+    with pytest.raises(ValueError, match="load it again to train it"):
+        loss.backward()
+    with pytest.raises((ValueError, RuntimeError), match="repacked by allow_nf4_repacking"):
+        get_peft_model(model, LoraConfig(target_modules=["up_proj"])).merge_and_unload()
 
 
 @pytest.mark.parametrize(
