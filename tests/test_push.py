@@ -1,3 +1,4 @@
+import json
 import shutil
 import sys
 
@@ -19,14 +20,38 @@ def push(tiny_folder, tmp_path, hub):
     return lambda *args, **variables: isolation.run([*command, *args], tmp_path, hub, check=False, **variables)
 
 
-def test_the_folder_is_uploaded_less_hidden_files_and_replaces_earlier_weights(push, hub, tiny_folder, tmp_path):
-    (tmp_path / "model" / ".env").write_text("secret")
+def test_only_the_models_files_go_and_they_replace_the_earlier_ones(push, hub, tiny_folder, tmp_path):
+    strays = [".env", "chat.state", "model-chat.safetensors", "train.py", "model-00001-of-00009.safetensors"]
+    for name in strays:
+        shutil.copy(tiny_folder / "model.safetensors", tmp_path / "model" / name)
+    (tmp_path / "private").write_text("secret")
+    (tmp_path / "model" / "LICENSE").symlink_to(tmp_path / "private")
+    own = {path.name: path.read_bytes() for path in tiny_folder.iterdir()}
+    assert push("model", "--dry-run", HF_HUB_OFFLINE="1").stdout.split() == sorted(own)
+    assert not hub.private
+
     hub.private["me/norn"] = False
-    hub.files["me/norn"] = {"model-00001-of-00002.safetensors": b"old", "notes.txt": b"kept"}
-    assert push("model", "me/norn").stdout == f"{hub.url}/me/norn\n"
-    assert hub.files["me/norn"] == {"notes.txt": b"kept"} | {
-        path.name: path.read_bytes() for path in tiny_folder.iterdir()
-    }
+    hub.files["me/norn"] = {"model-00001-of-00002.safetensors": b"old", "gone_norn.py": b"old", "notes.txt": b"kept"}
+    done = push("model", "me/norn")
+    assert done.stdout == f"{hub.url}/me/norn\n"
+    assert done.stderr.strip().endswith(", ".join(sorted([*strays, "LICENSE"])))
+    assert hub.files["me/norn"] == {"notes.txt": b"kept"} | own
+
+
+@pytest.mark.parametrize("donor", ["/home/someone/llama", "someone/llama"])
+def test_an_older_folders_local_paths_stay_behind(donor, push, hub, tmp_path):
+    (tmp_path / "model" / "README.md").write_text("---\n{}\n---\nThis is `llama` (the donor).")
+    for name, field in (("config.json", "donor"), ("tokenizer_config.json", "vocab_file")):
+        path = tmp_path / "model" / name
+        path.write_text(json.dumps(json.loads(path.read_text()) | {field: donor}))
+    assert push("model", "me/norn").returncode == 0
+    assert not any(b"someone/llama" in content for content in hub.files["me/norn"].values())
+
+
+def test_a_needed_file_that_is_a_link_to_elsewhere_is_refused(push, tmp_path):
+    (tmp_path / "model" / "tokenizer.json").rename(tmp_path / "elsewhere")
+    (tmp_path / "model" / "tokenizer.json").symlink_to(tmp_path / "elsewhere")
+    assert "is a link to a file outside" in push("model", "--dry-run").stderr
 
 
 def test_private_never_uploads_to_a_public_repository(push, hub):
