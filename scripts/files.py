@@ -1,14 +1,20 @@
-"""Reads users' text and weights, and writes folders that appear whole or not at all."""
+"""Reads users' text and weights, and writes model folders, replacing only what Norn wrote."""
 
+import hashlib
 import json
-import shutil
-import tempfile
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
+
+from ..contents_norn import CARD, SETTINGS, WEIGHTS, is_paper, model_files
+from ..files_norn import locked, staged_folder
+from ..privacy_norn import public_settings
+
+SEAL = re.compile(rb"\n<!-- written by Norn: ([0-9a-f ]*) -->\n")
 
 
 def read_text(path: Path) -> str:
@@ -38,28 +44,56 @@ def read_noted_tensors(path: Path, format: str, kind: str, writer: str) -> tuple
 def check_model_output(path: Path, overwrite: bool) -> None:
     if not path.exists() or (path.is_dir() and not any(path.iterdir())):
         return
-    if not (path / "modeling_norn.py").is_file():
+    if (path / "pyproject.toml").exists() and (path / "__init__.py").exists():
+        raise FileExistsError(f"{path} is a source checkout, not a Norn model; choose another output")
+    if not _is_norn_model(path):
         raise FileExistsError(f"{path} exists and is not a Norn model; choose another output")
     if not overwrite:
         raise FileExistsError(f"{path} exists; pass --overwrite to replace it")
 
 
 @contextmanager
-def staged_model_folder(path: Path, overwrite: bool) -> Iterator[Path]:
-    """Yields an empty folder that becomes `path` if the block ends without an error."""
-    check_model_output(path, overwrite)
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=f".{path.name}.", dir=path.parent))
-    new, old = scratch / "new", scratch / "old"
-    try:
-        new.mkdir()
-        yield new
+def claimed_model_folder(path: Path, overwrite: bool) -> Iterator[None]:
+    """Held from before the work starts until the model is written, so that no other command shares its checkpoints."""
+    path.resolve().parent.mkdir(parents=True, exist_ok=True)
+    with locked(path):
         check_model_output(path, overwrite)
-        if path.exists():
-            path.rename(old)
-        new.rename(path)
-    finally:
-        if old.exists() and not path.exists():
-            old.rename(path)
-        shutil.rmtree(scratch)
+        yield
+
+
+@contextmanager
+def staged_model_folder(path: Path) -> Iterator[Path]:
+    """Yields an empty folder, whose model takes the place of the one in the claimed `path`."""
+    with staged_folder(path, _written_by_norn) as folder:
+        yield folder
+        for name in filter(SETTINGS.fullmatch, model_files(folder)):
+            (folder / name).write_bytes(public_settings(folder / name))
+        if (card := folder / CARD).exists():
+            checksums = b" ".join(_checksum(folder / name) for name in filter(is_paper, model_files(folder)))
+            card.write_bytes(SEAL.sub(b"", card.read_bytes()) + b"\n<!-- written by Norn: %s -->\n" % checksums)
+
+
+def _is_norn_model(path: Path) -> bool:
+    if not (path / "modeling_norn.py").is_file():
+        return False
+    try:
+        return json.loads((path / "config.json").read_bytes())["model_type"] == "norn"
+    except (OSError, ValueError, KeyError, TypeError):  # a damaged model may be replaced too
+        return any(map(WEIGHTS.fullmatch, model_files(path)))
+
+
+def _written_by_norn(folder: Path) -> list[str]:
+    """Users edit cards and add licences, so those count only while they are as the card's seal says."""
+    if not _is_norn_model(folder):
+        return []
+    seal = SEAL.search((folder / CARD).read_bytes()) if (folder / CARD).is_file() else None
+    sealed = seal[1].split() if seal else []
+    return [
+        name
+        for name in model_files(folder)
+        if not is_paper(name) or ((folder / name).is_file() and _checksum(folder / name) in sealed)
+    ]
+
+
+def _checksum(paper: Path) -> bytes:
+    return hashlib.sha256(SEAL.sub(b"", paper.read_bytes())).hexdigest()[:12].encode()

@@ -1,5 +1,8 @@
 import json
 import os
+import resource
+import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -73,7 +76,8 @@ def test_finetuning_learns_the_replies_and_saves_plain_weights(method, files, tm
     assert loss_of(tmp_path, ids) < loss_of(files / "converted", ids) - 0.3
     before, after = weights(files / "converted"), weights(tmp_path)
     assert {name: value.dtype for name, value in before.items()} == {name: value.dtype for name, value in after.items()}
-    assert "fine-tuned" in (tmp_path / "README.md").read_text()
+    card = (tmp_path / "README.md").read_text()
+    assert "fine-tuned" in card and "unchanged" not in card and "donor's logits" not in card
 
 
 @pytest.mark.parametrize("more", [[], ["--4bit"]])
@@ -130,6 +134,35 @@ def test_an_interrupted_run_resumes_to_the_same_weights(kind, optimizer, files, 
     )
     torch.testing.assert_close(weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=0)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["cut", "whole"]
+
+
+def test_a_run_that_dies_in_its_last_write_resumes_to_the_same_weights(files, tmp_path, monkeypatch):
+    norn(*command("pretrain", files, tmp_path / "whole"))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(training_run.Run, "write", lambda *_: 1 / 0)
+        norn(*command("pretrain", files, tmp_path / "cut"))
+    norn(*command("pretrain", files, tmp_path / "cut"))
+    assert "for 6 steps" in (tmp_path / "cut" / "README.md").read_text()
+    torch.testing.assert_close(weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_run_that_diverges_writes_nothing(steps, files, tmp_path):
+    out = shutil.copytree(files / "converted", tmp_path / "out")
+    with pytest.raises(ValueError, match="not finite"):
+        norn(*command("finetune", files, out, "--steps", steps, "--save-every", 20, "--lr", "1e30", "--overwrite"))
+    torch.testing.assert_close(weights(out), weights(files / "converted"), rtol=0, atol=0)
+
+
+def test_a_checkpoint_that_cannot_be_written_is_named(files, tmp_path):
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (600_000, limits[1]))  # the weights fit, and the optimiser does not
+    try:
+        with pytest.raises(OSError, match=r"could not write a checkpoint in .*\.out\.training"):
+            norn(*command("pretrain", files, tmp_path / "out"))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
 
 
 def test_accumulating_and_two_processes_match_one(files, tmp_path):

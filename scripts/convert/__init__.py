@@ -49,8 +49,8 @@ def convert(
     overwrite: Overwrite = False,
 ) -> None:
     """Turn a pretrained model into a Norn repository. Run it again to resume after an interruption."""
-    from ..files import check_model_output
-    from ..outputs import check_output
+    from ..files import claimed_model_folder
+    from ..outputs import check_weights_output
 
     shapes_projector = projector_size is not None or merge is not None
     if not vision and (projector or shapes_projector):
@@ -59,16 +59,14 @@ def convert(
         raise ValueError("a --projector file has its own sizes; leave --projector-size and --merge out")
     if weights and divide_slots:
         raise ValueError("--divide-slots is measured while fitting, and a --weights file has its own division")
-    check_model_output(out, overwrite)
-    if save_weights:
-        check_output(save_weights, overwrite)
+    check_weights_output(save_weights, out, overwrite)
+    with claimed_model_folder(out, overwrite):
+        from .fitting import Fitting
+        from .run import run
+        from .sizing import Sizes
+        from .vision import VisionChoices
 
-    from .fitting import Fitting
-    from .run import run
-    from .sizing import Sizes
-    from .vision import VisionChoices
-
-    sizes = Sizes(window, slots, sinks, cache_budget, memory_type)
-    fitting = Fitting(text or [], calibration_tokens, divide_slots, seed, device, dtype, four_bit)
-    sight = VisionChoices(vision, projector, projector_size, merge, seed) if vision else None
-    run(donor, out, sizes, weights or fitting, sight, save_weights, overwrite)
+        sizes = Sizes(window, slots, sinks, cache_budget, memory_type)
+        fitting = Fitting(text or [], calibration_tokens, divide_slots, seed, device, dtype, four_bit)
+        sight = VisionChoices(vision, projector, projector_size, merge, seed) if vision else None
+        run(donor, out, sizes, weights or fitting, sight, save_weights)

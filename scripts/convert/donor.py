@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from huggingface_hub import ModelCard, snapshot_download
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
+from yaml import YAMLError
 
 from ...configuration_norn import NornConfig
+from ...contents_norn import SETTINGS, TOKENIZER, WEIGHTS, check_intact
 from ...identity_norn import weights_digest
 from ...modeling_norn import NornForCausalLM
 from ..loading import load_config
@@ -41,7 +43,14 @@ class Donor:
         self.is_local = Path(name).is_dir()
         self.folder = Path(name if self.is_local else snapshot_download(name, allow_patterns=DOWNLOADED)).resolve()
         self.name = self.folder.name if self.is_local else name  # a card must not publish a private path
-        self.source = name
+        self.source = str(self.folder) if self.is_local else name
+        if (self.folder / "adapter_config.json").exists():
+            raise ValueError(
+                f"{name} has a LoRA adapter beside its weights, which transformers would apply; "
+                "merge it with peft's merge_and_unload and convert the result, or move adapter_config.json away"
+            )
+        check_intact(self.folder, SETTINGS, TOKENIZER, WEIGHTS)
+        self.licence = self._read_licence()
         self._files, self._shapes = self._list_tensors()
         self.tensor_names = self._check_tensors()
 
@@ -71,11 +80,13 @@ class Donor:
         copied = {field: getattr(self.config, field) for field in COPIED.split() if hasattr(self.config, field)}
         return {**copied, **FAMILIES[self.config.model_type]}
 
-    @property
-    def licence(self) -> dict[str, Any]:
+    def _read_licence(self) -> dict[str, Any]:
         """The licence fields of its model card."""
         card = self.folder / "README.md"
-        data = ModelCard.load(card, ignore_metadata_errors=True).data.to_dict() if card.is_file() else {}
+        try:
+            data = ModelCard.load(card, ignore_metadata_errors=True).data.to_dict() if card.is_file() else {}
+        except (YAMLError, ValueError) as error:
+            raise ValueError(f"{card} cannot be read, and it states the donor's licence: {error}") from None
         return {field: data[field] for field in ("license", "license_name", "license_link") if field in data}
 
     def tensor(self, name: str) -> Tensor:
@@ -93,12 +104,9 @@ class Donor:
         for path in paths:
             if not path.exists():
                 raise FileNotFoundError(f"{self.name} has no {path.name}; Norn reads safetensors weights")
-            try:
-                with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118 (not a dict)
-                        files[name], shapes[name] = path, torch.Size(file.get_slice(name).get_shape())
-            except SafetensorError as error:
-                raise ValueError(f"{path} is truncated or damaged: {error}") from None
+            with safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    files[name], shapes[name] = path, torch.Size(file.get_slice(name).get_shape())
         return files, shapes
 
     def _check_tensors(self) -> list[str]:

@@ -1,21 +1,21 @@
 """Writes a complete Norn repository: weights, config, code, tokenizer and model card."""
 
-import itertools
 import json
 import shutil
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData, split_torch_state_dict_into_shards
+from transformers import GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save
 
 from ...cache_norn import write_tensors
 from ...configuration_norn import NornConfig
+from ...contents_norn import CARD, LICENCES, leads_outside
 from ...hub_norn import auto_map
 from ...identity_norn import weights_digest
 from ...modeling_norn import NornForCausalLM
 from .added import AddedWeights
-from .chat_format import make_generation_config
 from .donor import Donor
 from .sizing import cache_bytes
 from .vision import Vision
@@ -24,7 +24,13 @@ SHARD_SIZE = "2GB"
 
 
 def write_repository(
-    folder: Path, donor: Donor, config: NornConfig, tokenizer: Any, added: AddedWeights, vision: Vision | None
+    folder: Path,
+    donor: Donor,
+    config: NornConfig,
+    generation: GenerationConfig,
+    tokenizer: Any,
+    added: AddedWeights,
+    vision: Vision | None,
 ) -> None:
     weights = donor.tensors("") | added.tensors  # the donor's are mapped from its files, not copied
     if vision:
@@ -45,12 +51,12 @@ def write_repository(
     custom_object_save(NornForCausalLM, folder)
     for file in shards.filename_to_tensors:
         shutil.copymode(folder / "config.json", folder / file)  # safetensors makes its files private
-    make_generation_config(donor).save_pretrained(folder)
+    generation.save_pretrained(folder)
     _save_tokenizer(vision.processor if vision else tokenizer, folder)
-    for notice in itertools.chain(donor.folder.glob("LICENSE*"), donor.folder.glob("NOTICE*")):
-        if notice.is_file():
+    for notice in donor.folder.iterdir():
+        if LICENCES.fullmatch(notice.name) and notice.is_file() and not leads_outside(donor.folder, notice.name):
             shutil.copyfile(notice, folder / notice.name)
-    _card(donor, config, added, vision).save(folder / "README.md")
+    _card(donor, config, added, vision).save(folder / CARD)
 
 
 def _save_tokenizer(tokenizer: Any, folder: Path) -> None:

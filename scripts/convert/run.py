@@ -3,9 +3,13 @@
 import shutil
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+from transformers import GenerationConfig
+
+from ...files_norn import locked
 from ..files import staged_model_folder
 from .added import AddedWeights
-from .chat_format import make_tokenizer, system_markers
+from .chat_format import make_generation_config, make_tokenizer, system_markers
 from .donor import Donor
 from .fitting import Fitting, fit
 from .repository import write_repository
@@ -20,10 +24,10 @@ def run(
     weights: Path | Fitting,
     sight: VisionChoices | None,
     save_weights: Path | None,
-    overwrite: bool,
 ) -> None:
     donor = Donor(name)
     tokenizer = make_tokenizer(donor)
+    generation = _generation_config(donor)
     given = AddedWeights.load(weights, donor) if isinstance(weights, Path) else None
     config = make_config(donor, sizes, given.notes["settings"] if given else {}, system_markers(tokenizer))
     vision = make_vision(sight, donor, tokenizer) if sight else None
@@ -34,25 +38,44 @@ def run(
     checkpoint = out.with_name(f".{out.name}.resume")
     try:
         if isinstance(weights, Fitting):
-            out.parent.mkdir(parents=True, exist_ok=True)
+            _check_checkpoint(checkpoint)
             given = fit(donor, config, tokenizer, weights, checkpoint)
         assert given is not None
         added = given.for_config(config)
         if save_weights:
             added.save(save_weights)
-        with staged_model_folder(out, overwrite) as folder:
-            write_repository(folder, donor, config, tokenizer, added, vision)
+        with staged_model_folder(out) as folder:
+            write_repository(folder, donor, config, generation, tokenizer, added, vision)
     except OSError as error:
         if checkpoint.exists():
             raise OSError(
                 f"{error}. The fitting so far is kept in {checkpoint}; run the same command to resume"
             ) from None
         raise
-    checkpoint.unlink(missing_ok=True)
+    with locked(checkpoint):  # which also clears a half-written one
+        checkpoint.unlink(missing_ok=True)
     print(
         f"Wrote {out}: window {config.sliding_window}, {config.num_sinks} sinks, {config.num_slots} slots; "
         f"the cache takes {cache_bytes(config) / 1e6:.1f} MB in bfloat16 at any length"
     )
+
+
+def _generation_config(donor: Donor) -> GenerationConfig:
+    """Refuses now what could not be saved after the fit."""
+    generation = make_generation_config(donor)
+    try:
+        generation.validate(strict=True)
+    except ValueError as error:
+        raise ValueError(f"{donor.name} has generation settings that cannot be saved: {error}") from None
+    return generation
+
+
+def _check_checkpoint(path: Path) -> None:
+    try:
+        if path.exists():
+            safe_open(path, "pt")
+    except SafetensorError:
+        raise ValueError(f"{path} is truncated or damaged; delete it to fit from the start") from None
 
 
 def _check_room(out: Path, needed: int) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from ..options import Device, Dtype, FourBit, Model, Overwrite, Seed
+from ..outputs import check_weights_output
 
 app = typer.Typer(help="Train a Norn model. Run a command again to resume it.", no_args_is_help=True)
 
@@ -47,11 +48,14 @@ def distill(
     overwrite: Overwrite = False,
 ) -> None:
     """Train the memory end to end on the KL divergence from the frozen donor, or from another teacher."""
+    check_weights_output(save_weights, out, overwrite)
     from .distillation import distill
     from .run import Run
 
-    run = Run(out, steps, segment, batch, accumulate, rate, optimizer, save_every, device, dtype, seed, overwrite)
-    distill(run, model, donor, teacher, adapters, data, length, four_bit, save_weights)
+    with Run(
+        out, steps, segment, batch, accumulate, rate, optimizer, save_every, device, dtype, seed, overwrite
+    ) as run:
+        distill(run, model, donor, teacher, adapters, data, length, four_bit, save_weights)
 
 
 @app.command()
@@ -89,8 +93,10 @@ def finetune(
 
     if rate is None:
         rate = 2e-5 if method == "full" else 2e-4
-    run = Run(out, steps, segment, batch, accumulate, rate, optimizer, save_every, device, dtype, seed, overwrite)
-    finetune(run, model, data, rehearse or [], rehearsal_share, length, "qlora" if four_bit else method, rank)
+    with Run(
+        out, steps, segment, batch, accumulate, rate, optimizer, save_every, device, dtype, seed, overwrite
+    ) as run:
+        finetune(run, model, data, rehearse or [], rehearsal_share, length, "qlora" if four_bit else method, rank)
 
 
 @app.command()
@@ -116,5 +122,7 @@ def pretrain(
     from .pretraining import pretrain
     from .run import Run
 
-    run = Run(out, steps, segment, batch, accumulate, rate, optimizer, save_every, device, dtype, seed, overwrite)
-    pretrain(run, config, tokenizer, data, length)
+    with Run(
+        out, steps, segment, batch, accumulate, rate, optimizer, save_every, device, dtype, seed, overwrite
+    ) as run:
+        pretrain(run, config, tokenizer, data, length)

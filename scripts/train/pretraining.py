@@ -5,39 +5,39 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import AutoTokenizer
 
 from ...configuration_norn import PRESETS, NornConfig
 from ...modeling_norn import NornForCausalLM
 from ..data import read_documents
 from ..files import read_text
-from ..loading import load_config
+from ..loading import check_types, load_config, load_tokenizer, naming_config
 from ..prompts import CHAT_TEMPLATE
 from .run import Run
 from .sequences import Packed, text_document, up_to
 
 
 def pretrain(run: Run, config_name: str, tokenizer_name: str, data: list[str], length: int) -> None:
-    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name, trust_remote_code=False, model_max_length=int(1e30))
+    fields = _fields(config_name)
+    tokenizer = load_tokenizer(tokenizer_name, alone=True)
     tokenizer.chat_template = tokenizer.chat_template or CHAT_TEMPLATE
-    config = _config(config_name, tokenizer)
+    config = _config(config_name, fields, tokenizer)
     documents = (text_document(tokenizer, text) for text in read_documents(data))
     dataset = Packed(up_to(documents, run.tokens(length)), length)
     trainer = run.train(NornForCausalLM(config), dataset, [config.to_json_string(), dataset.digest()])
 
     def build(weights: dict[str, Tensor]) -> NornForCausalLM:
-        return NornForCausalLM.from_pretrained(None, config=_config(config_name, tokenizer), state_dict=weights)
+        return NornForCausalLM.from_pretrained(None, config=_config(config_name, fields, tokenizer), state_dict=weights)
 
     run.finish(trainer, tokenizer, build, f"Trained from scratch for {trainer.state.global_step} steps.")
 
 
-def _config(name: str, tokenizer: Any) -> NornConfig:
+def _fields(name: str) -> dict[str, Any]:
     if name in PRESETS:
         fields = PRESETS[name]
     elif Path(name).is_file():
         try:
             fields = dict(json.loads(read_text(Path(name))))
-        except (json.JSONDecodeError, TypeError) as error:
+        except (ValueError, TypeError) as error:
             raise ValueError(f"{name} is not a JSON object: {error}") from None
         if unknown := fields.keys() - NornConfig().to_dict().keys() - {"rope_theta", "auto_map"}:
             raise ValueError(f"{name} has fields that NornConfig does not: {', '.join(sorted(unknown))}")
@@ -45,9 +45,15 @@ def _config(name: str, tokenizer: Any) -> NornConfig:
         fields = loaded.to_dict()
     else:
         raise ValueError(f"{name} is a {loaded.model_type} model, not a Norn model")
+    return fields
+
+
+def _config(name: str, fields: dict[str, Any], tokenizer: Any) -> NornConfig:
     special = {field: getattr(tokenizer, field) for field in ("bos_token_id", "eos_token_id", "pad_token_id")}
     fresh = {"donor": None, "weights_id": None, "dtype": "float32"}
-    config = NornConfig(**{"vocab_size": len(tokenizer), **fields, **special, **fresh})
+    with naming_config(Path(name)):
+        config = NornConfig(**{"vocab_size": len(tokenizer), **fields, **special, **fresh})
+        check_types(config)
     if config.vocab_size < len(tokenizer):
         raise ValueError(f"vocab_size is {config.vocab_size}, and the tokenizer has {len(tokenizer)} tokens")
     return config

@@ -4,20 +4,22 @@ import atexit
 import hashlib
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from accelerate import PartialState
+from safetensors import SafetensorError
 from torch import Tensor
 from transformers import Trainer, TrainerCallback, TrainingArguments, default_data_collator
 
 from ...cache_norn import NornCache
-from ...hub_norn import CARD
-from ..files import check_model_output, staged_model_folder
-from ..loading import pick_device, pick_dtype
+from ...contents_norn import CARD
+from ..devices import pick_device, pick_dtype
+from ..files import claimed_model_folder, staged_model_folder
 from .muon import UnitaryMuon
 
 COMPLETE = "complete"  # a file that marks a checkpoint as wholly written
@@ -45,15 +47,26 @@ class SegmentTrainer(Trainer):
         return torch.stack(losses).sum()
 
 
+def check_finite(tensors: Iterable[Tensor]) -> None:
+    if not all(tensor.isfinite().all() for tensor in tensors):
+        raise ValueError("training diverged: its numbers are not finite, so no model was written; lower --lr")
+
+
 class _Checkpoints(TrainerCallback):
+    def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        last = state.global_step >= state.max_steps
+        if last or control.should_save:
+            check_finite(weight for weight in model.parameters() if weight.requires_grad)
+        control.should_log |= last
+        control.should_save &= not last  # resumed from its last step, Trainer would take one more
+
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         PartialState().wait_for_everyone()
         if state.is_world_process_zero:
             Path(args.output_dir, f"checkpoint-{state.global_step}", COMPLETE).touch()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
-        if not torch.tensor(float(logs.get("loss", 0))).isfinite():
-            raise ValueError(f"the loss is not finite at step {state.global_step}; lower --lr")
+        check_finite([torch.tensor(float(logs.get("loss", 0)))])
 
 
 @dataclass
@@ -72,7 +85,6 @@ class Run:
     overwrite: bool
 
     def __post_init__(self) -> None:
-        check_model_output(self.out, self.overwrite)
         self.out = self.out.resolve()
         self.scratch = self.out.with_name(f".{self.out.name}.training")
         place = pick_device(self.device)
@@ -86,6 +98,15 @@ class Run:
         if self.batch % self.passes:
             raise ValueError(f"--batch {self.batch} must be a multiple of processes times --accumulate ({self.passes})")
         torch.manual_seed(self.seed)
+
+    def __enter__(self) -> Self:
+        self._claim = ExitStack()
+        if self.processes.is_main_process:
+            self._claim.enter_context(claimed_model_folder(self.out, self.overwrite))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._claim.close()
 
     def tokens(self, length: int) -> int | None:
         return self.steps and self.steps * self.batch * length
@@ -133,7 +154,12 @@ class Run:
         latest = max(checkpoints, key=lambda path: int(path.name.rpartition("-")[2]), default=None)
         if latest:
             self.processes.print(f"Resuming from {latest.name}")
-        trainer.train(resume_from_checkpoint=latest and str(latest))
+        try:
+            trainer.train(resume_from_checkpoint=latest and str(latest))
+        except (OSError, RuntimeError, SafetensorError) as error:
+            if not trainer.control.should_save:
+                raise
+            raise OSError(f"could not write a checkpoint in {folder}; is the disk full? ({error})") from error
         return trainer
 
     def finish(self, trainer: Any, tokenizer: Any, build: Callable[[dict[str, Tensor]], Any], note: str) -> None:
@@ -146,10 +172,15 @@ class Run:
             self.write(model, tokenizer)
         self.processes.wait_for_everyone()
 
-    def write(self, *parts: Any) -> None:
+    def write(self, model: Any, reader: Any) -> None:
         """Saves a model with its tokenizer or processor, and only then drops the checkpoints."""
-        with staged_model_folder(self.out, self.overwrite) as folder:
-            for part in parts:
-                part.save_pretrained(folder)
+        with torch.no_grad():  # weights can be finite, and too large to compute with
+            check_finite([*model.parameters(), model.eval()(torch.arange(2)[None], use_cache=False).logits])
+        with staged_model_folder(self.out) as folder:
+            try:
+                model.save_pretrained(folder)
+                reader.save_pretrained(folder)
+            except Exception as error:  # the tokenizers library raises nothing narrower, even for a full disk
+                raise OSError(f"could not write {self.out}: {error}") from error
         shutil.rmtree(self.scratch, ignore_errors=True)
         print(f"Wrote {self.out}")

@@ -5,9 +5,8 @@ from typing import Annotated
 
 import typer
 
-from ..files import check_model_output
 from ..options import Device, Dtype, FourBit, Json, Model, Overwrite, Seed
-from ..outputs import check_output
+from ..outputs import check_output, check_weights_output
 
 
 def train_projector(
@@ -34,13 +33,13 @@ def train_projector(
     """Train the projector, and nothing else, so that the model can answer questions about pictures."""
     if not (data or scenes):
         raise ValueError("there is nothing to train on: give --data, --scenes or both")
-    check_model_output(out, overwrite)
-    if save_weights:
-        check_output(save_weights, overwrite)
-    from .training import Plan, run
+    check_weights_output(save_weights, out, overwrite)
+    from ..train.run import Run
+    from .training import SAVE_EVERY, Plan, run
 
     plan = Plan(data or [], scenes, text or [], align_steps, steps, batch, rate, seed)
-    run(model, out, plan, save_weights, device, dtype, four_bit, overwrite)
+    with Run(out, steps, 1, batch, 1, rate, "adamw", SAVE_EVERY, device, dtype, seed, overwrite) as job:
+        run(model, job, plan, save_weights, four_bit)
 
 
 def eval_vision(
@@ -83,7 +82,7 @@ def export_mmproj(
     overwrite: Overwrite = False,
 ) -> None:
     """Write the tower and projector for llama.cpp, which runs them beside the donor and not with Norn's memory."""
-    check_output(out, overwrite)
+    check_output(out, overwrite, mark=rb"(?s)\AGGUF.*internvl")
     from .mmproj import export
 
     export(model, out)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from ...files_norn import staged_file
 from ...processing_norn import open_picture
 from ..demo import run_script
 from ..engine.conversation import Conversation
@@ -47,7 +48,8 @@ def demo(
     if picture is None:
         boxes = parse_boxes(ask("box"))
         DRAWN.parent.mkdir(exist_ok=True)
-        draw_boxes(seen, boxes).save(DRAWN)
+        with staged_file(DRAWN) as partial:
+            draw_boxes(seen, boxes).save(partial)
         print(f"\nThe box overlaps the true one by {boxes[0].iou(scene.box) if boxes else 0:.2f} (IoU): see {DRAWN}")
 
 

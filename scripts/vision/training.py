@@ -4,7 +4,7 @@ import random
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...hub_norn import CARD
+from ...contents_norn import CARD
 from ..loading import load_config, load_norn, load_processor, load_stored
 from ..train.run import Run
 from .alignment import Alignment, Standardised
@@ -29,23 +29,15 @@ class Plan(NamedTuple):
     seed: int
 
 
-def run(
-    name: str,
-    out: Path,
-    plan: Plan,
-    save_weights: Path | None,
-    device: str,
-    dtype: str,
-    four_bit: bool,
-    overwrite: bool,
-) -> None:
+def run(name: str, job: Run, plan: Plan, save_weights: Path | None, four_bit: bool) -> None:
     processor, config = load_processor(name, required=True), load_config(name)
     if config.memory_layers and not config.memory_fade_in:
         raise ValueError(f"{name} uses its memory inside the window, which this command leaves out; use Trainer")
-    job = Run(out, plan.steps, 1, plan.batch, 1, plan.rate, "adamw", SAVE_EVERY, device, dtype, plan.seed, overwrite)
     examples = [example for source in plan.data for example in read_examples(source)]
     examples += map(from_scene, draw_scenes(plan.scenes, f"training {plan.seed}"))
-    model = load_norn(name, job.device, dtype, four_bit, unquantised=["lm_head", "model.vision"]).requires_grad_(False)
+    model = load_norn(name, job.device, job.dtype, four_bit, unquantised=["lm_head", "model.vision"]).requires_grad_(
+        False
+    )
     features = Features(model.model.vision, processor, examples)
 
     projector = Standardised(model.model.vision.projector, features)
@@ -68,9 +60,9 @@ def _write(name: str, weights: dict[str, Any], processor: Any, knows: str, job: 
     model.model.vision.projector.load_state_dict(weights)
     if CARD in model.papers:
         model.papers = {**model.papers, CARD: ON_THE_CARD.sub(lambda _: knows, model.papers[CARD].decode()).encode()}
+    job.write(model, processor)
     if alone:
         ProjectorFile.of(model, knows).save(alone)
-    job.write(model, processor)
 
 
 def _knows(examples: list[Example], plan: Plan) -> str:
