@@ -10,8 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants
-
 from .contents_norn import CARD
 from .files_norn import staged_file
 
@@ -63,4 +61,6 @@ def _without_paths(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _note(key: str) -> Path:
+    from huggingface_hub import constants  # late, so that the command line starts at once
+
     return Path(constants.HF_ASSETS_CACHE, "norn", "donors", key)

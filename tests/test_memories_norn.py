@@ -50,7 +50,7 @@ def test_the_loop_the_chunks_and_the_steps_agree_gradients_too(settings, monkeyp
 
     chunks, steps = results([3, 67]), results([1] * 70)
     monkeypatch.setattr(low_rank_layer, "chunked", scan_low_rank.loop)
-    monkeypatch.setattr(titans_hrr_layer, "scan", lambda *arguments: scan_titans_hrr.loop(*arguments[:-1]))
+    monkeypatch.setattr(titans_hrr_layer, "scan", lambda *arguments: scan_titans_hrr.loop(*arguments[:7]))
     loop = results([70])
     assert_close(chunks, loop)
     assert_close(steps, loop)
