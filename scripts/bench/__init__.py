@@ -40,11 +40,13 @@ def time_scan(
     row_counts = numbers("--batches", batches) if batches else None
     if copies > width // 2 + 1:
         raise ValueError(f"--copies must not exceed the {width // 2 + 1} frequency bins of --width {width}")
+    from ..results import claimed_results
     from .reports import report_kernel
     from .scan_peers import Form
 
     converted = Form(heads, width, copies, unit_keys=True, packed=True)
-    report_kernel(converted, token_counts, row_counts, rounds, compile, device, dtype, json)
+    with claimed_results(json):
+        report_kernel(converted, token_counts, row_counts, rounds, compile, device, dtype, json)
 
 
 @app.command("model")
@@ -77,24 +79,26 @@ def time_model(
     if "llama.cpp" in chosen and not gguf:
         raise ValueError("the llama.cpp section needs the donor as a GGUF file; pass --gguf")
     token_counts = numbers("--lengths", lengths) if lengths else None
+    from ..results import claimed_results
     from .reports import Subject, plan_for, report_model
 
     plan = plan_for(device, token_counts, read_up_to, rounds, tokens, compile)
-    report_model(Subject(model, preset, donor, device, dtype), chosen, plan, gguf, json)
+    with claimed_results(json, resumed=True):
+        report_model(Subject(model, preset, donor, device, dtype), chosen, plan, gguf, json)
 
 
 @app.command("memory")
 def count_memory(device: Device = "auto", json: Json = None) -> None:
     """Bytes that the two presets need in NF4: measured on a GPU, counted from two layers on a CPU."""
     from ..loading import pick_device
-    from ..results import check_results_path, write_results
+    from ..results import claimed_results, write_results
     from .memory import describe, run
 
-    check_results_path(json)
-    results = run(pick_device(device))
-    print(describe(results))
-    if json:
-        write_results(json, results)
+    with claimed_results(json, plotted=False):
+        results = run(pick_device(device))
+        print(describe(results))
+        if json:
+            write_results(json, results)
 
 
 @app.command("serve")
@@ -112,22 +116,22 @@ def time_server(
     from ..files import read_text
     from ..loading import load_tokenizer
     from ..prompts import encode_text
-    from ..results import check_results_path, write_results
+    from ..results import claimed_results, write_results
     from .serve import run
 
-    check_results_path(json)
-    tokenizer = load_tokenizer(model)
-    ids = encode_text(tokenizer, read_text(file))
-    if len(ids) < tokens:
-        raise ValueError(f"{file} has {len(ids)} tokens, fewer than --tokens {tokens}")
-    arguments = [model, "--device", device, "--dtype", dtype, *(["--4bit"] if four_bit else [])]
-    results = {}
-    for name, figures in run(arguments, tokenizer.decode(ids[:tokens]), requests):
-        results[name] = figures
-        for figure, value in figures.items():
-            print(f"{name}.{figure}: {round(value, 2) if isinstance(value, float) else value}", flush=True)
-    if json:
-        write_results(json, results)
+    with claimed_results(json, plotted=False):
+        tokenizer = load_tokenizer(model)
+        ids = encode_text(tokenizer, read_text(file))
+        if len(ids) < tokens:
+            raise ValueError(f"{file} has {len(ids)} tokens, fewer than --tokens {tokens}")
+        arguments = [model, "--device", device, "--dtype", dtype, *(["--4bit"] if four_bit else [])]
+        results = {}
+        for name, figures in run(arguments, tokenizer.decode(ids[:tokens]), requests):
+            results[name] = figures
+            for figure, value in figures.items():
+                print(f"{name}.{figure}: {round(value, 2) if isinstance(value, float) else value}", flush=True)
+        if json:
+            write_results(json, results)
 
 
 @app.command("commands")
@@ -138,16 +142,16 @@ def time_commands(
     json: Json = None,
 ) -> None:
     """Each command from start to exit, on a small input and on one ten times as large."""
-    from ..results import check_results_path, write_results
+    from ..results import claimed_results, write_results
     from .commands import COMMANDS, run
 
-    check_results_path(json)
-    rows = []
-    for row in run(model, file, names("--only", only, list(COMMANDS)) if only else list(COMMANDS)):
-        print("{command}, {size} {unit}: {seconds} s".format(**row), flush=True)
-        rows.append(row)
-        if json:
-            write_results(json, {"rows": rows})
+    with claimed_results(json, plotted=False):
+        rows = []
+        for row in run(model, file, names("--only", only, list(COMMANDS)) if only else list(COMMANDS)):
+            print("{command}, {size} {unit}: {seconds} s".format(**row), flush=True)
+            rows.append(row)
+            if json:
+                write_results(json, {"rows": rows})
 
 
 @app.command("options")

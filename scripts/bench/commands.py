@@ -61,6 +61,8 @@ def run(model: str, text: Path, chosen: Sequence[str]) -> Iterator[Row]:
         fields["past_window"] = config.sliding_window + 128
         for name in chosen:
             line, size, unit, vision = COMMANDS[name]
+            if "{donor}" in line and not config.donor:
+                raise ValueError(f"{model} names no donor that is on this machine; leave {name} out with --only")
             if vision and config.vision_config is None:
                 continue
             for scale in SCALES if size else SCALES[:1]:

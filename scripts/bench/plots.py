@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from ..outputs import save_figure
 from .model import Row, seconds_by_length
 
 Curves = dict[str, dict[int, float]]
@@ -32,7 +33,7 @@ def _draw(panels: dict[str, Curves], unit: str, path: Path) -> None:
         for name, curve in curves.items():
             panel.plot(list(curve), list(curve.values()), marker="o", color=f"C{names.index(name)}", label=name)
         panel.legend(fontsize="small")
-    figure.savefig(path, dpi=100)
+    save_figure(figure, path)
 
 
 def plot_kernel(rows: Sequence[Row], path: Path) -> None:
@@ -88,4 +89,4 @@ def plot_overview(rows: Sequence[Row], recall: Sequence[Row], path: Path) -> Non
     panels = (zip(*panel.get_legend_handles_labels(), strict=True) for panel in figure.axes)
     marks = {label: mark for panel in panels for mark, label in panel}
     figure.legend(marks.values(), marks.keys(), loc="outside lower center", ncols=len(marks), frameon=False)
-    figure.savefig(path, dpi=110)
+    save_figure(figure, path, dpi=110)

@@ -11,7 +11,7 @@ import torch
 
 from ...configuration_norn import NornConfig
 from ..loading import pick_device, pick_dtype
-from ..results import check_results_path, command, hardware, write_results
+from ..results import command, hardware, stamp, write_results
 from . import kernel, llama_cpp, model
 from .pairs import Pair, load_pair, random_pair
 from .plots import plot_kernel, plot_model
@@ -28,7 +28,6 @@ def report_kernel(
     dtype: str,
     path: Path | None,
 ) -> None:
-    check_results_path(path)
     place = pick_device(device)
     precision, gpu = pick_dtype(dtype, place), place.type == "cuda"
     lengths = lengths or ([64, 512, 4096, 16384, 65536] if gpu else [64, 512, 4096])
@@ -111,21 +110,23 @@ def _sections(subject: Subject, chosen: Sequence[str], plan: model.Plan, gguf: P
 def report_model(
     subject: Subject, chosen: Sequence[str], plan: model.Plan, gguf: Path | None, path: Path | None
 ) -> None:
-    check_results_path(path)
     if "llama.cpp" in chosen:
         llama_cpp.find_program()
     setting = subject.setting()
     earlier = _earlier_results(path, setting)
     commands, rows, begun = earlier["commands"], earlier["rows"], set()
+    stamps = earlier.get("stamps") or {section: {key: earlier.get(key) for key in stamp()} for section in commands}
     for row in _sections(subject, chosen, plan, gguf):
         print(model.describe(row), flush=True)
         if (section := row["section"]) not in begun:
             begun.add(section)
             rows = [kept for kept in rows if kept["section"] != section]
-            commands[section] = command()
+            commands[section], stamps[section] = command(), stamp()
         rows.append(row)
         if path:
-            write_results(path, {**setting, "commands": commands, **model.summarise(rows), "rows": rows})
+            write_results(
+                path, {**setting, "commands": commands, "stamps": stamps, **model.summarise(rows), "rows": rows}
+            )
     for line in model.describe_summary(model.summarise(rows)):
         print(line)
     if path:

@@ -34,29 +34,51 @@ def by_arm(rows: Iterable[Row]) -> dict[str, list[Row]]:
 
 
 def accuracy(rows: Sequence[Row]) -> Row:
-    """The count, and the share correct with Wilson's interval, which holds at 0, at 1 and for few cases."""
+    """The count, and the share correct with Wilson's interval, which holds at 0, at 1 and for few cases.
+
+    One document's questions succeed or fail together, so the interval is widened to that from resampling documents.
+    """
     n, right = len(rows), sum(row["correct"] for row in rows)
     centre, reach = right + Z * Z / 2, Z * sqrt(right * (n - right) / n + Z * Z / 4)
-    return {"n": n, "accuracy": _estimate(right / n, (centre - reach) / (n + Z * Z), (centre + reach) / (n + Z * Z))}
+    low, high = (centre - reach) / (n + Z * Z), (centre + reach) / (n + Z * Z)
+    if (units := _units(rows)).max() + 1 < n:
+        (shares,) = _resampled_means(np.array([[row["correct"] for row in rows]], dtype=float), units)
+        low, high = min(low, np.quantile(shares, 0.025)), max(high, np.quantile(shares, 0.975))
+    return {"n": n, "accuracy": _estimate(right / n, low, high)}
 
 
 def bootstrap(statistic: Callable[..., Any], field: str, *arms: Sequence[Row]) -> Estimate | None:
-    """`statistic` of each arm's mean `field`, over the cases that all have. Cases are resampled together.
+    """`statistic` of each arm's mean `field`, over the cases that all have. The arms are resampled together.
 
     None if there are no such cases or the statistic is not finite. With one case there is no interval.
     """
-    columns = [{row["case"]: row[field] for row in rows if field in row} for rows in arms]
+    columns = [{row["case"]: row for row in rows if field in row} for rows in arms]
     cases = [case for case in columns[0] if all(case in column for column in columns)]
     if not cases:
         return None
-    values = np.array([[column[case] for case in cases] for column in columns], dtype=float)  # [arms, cases]
-    draws = np.random.default_rng(0).integers(len(cases), size=(RESAMPLES, len(cases)))
+    values = np.array([[column[case][field] for case in cases] for column in columns], dtype=float)  # [arms, cases]
+    units = _units([columns[0][case] for case in cases])
     with np.errstate(all="ignore"):
-        value, resampled = statistic(*values.mean(1)), statistic(*values[:, draws].mean(2))
+        value, resampled = statistic(*values.mean(1)), statistic(*_resampled_means(values, units))
         interval = np.quantile(resampled[~np.isnan(resampled)], (0.025, 0.975)) if np.isfinite(value) else None
     if interval is None:
         return None
     return _estimate(value, *interval) if len(cases) > 1 and np.isfinite(interval).all() else _estimate(value)
+
+
+def _units(rows: Sequence[Row]) -> np.ndarray:
+    """Numbers what is drawn as one: a row's "document", or the row itself if there are not several documents."""
+    numbers: dict[str | int, int] = {}
+    keys = [repr(row["document"]) if "document" in row else place for place, row in enumerate(rows)]
+    units = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+    return units if len(numbers) > 1 else np.arange(len(rows))
+
+
+def _resampled_means(values: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """[arms, cases] to [arms, RESAMPLES]."""
+    sizes, sums = np.bincount(units), np.array([np.bincount(units, weights=arm) for arm in values])
+    draws = np.random.default_rng(0).integers(len(sizes), size=(RESAMPLES, len(sizes)))
+    return sums[:, draws].sum(2) / sizes[draws].sum(1)
 
 
 def _estimate(*figures: float) -> Estimate:

@@ -8,6 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from ..eval.tables import Row, Tables, accuracy, bootstrap, by_arm
+from ..outputs import save_figure
 from . import GROUPS
 
 ALL = "all"
@@ -69,4 +70,4 @@ def plot_reasoning(tables: Tables, path: Path) -> None:
     legend = figure.legend(marks, ["guessing", *arms], loc="outside upper left", frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)
-    figure.savefig(path, dpi=110)
+    save_figure(figure, path, dpi=110)

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from ..eval.tables import Row
+from ..outputs import save_figure
 from .arms import ARMS
 from .summary import summarise
 
@@ -42,7 +43,7 @@ def plot(runs: list[Row], path: Path) -> None:
         panel.grid(alpha=0.25)
     handles = [Line2D([], [], label=name, **styles[name]) for name in names]
     figure.legend(handles=handles, loc="outside right upper")  # type: ignore[call-overload]  # the stubs lack it
-    figure.savefig(path, dpi=100)
+    save_figure(figure, path)
 
 
 def _median_and_range(panel: Axes, x: Any, figures: Row, style: Row) -> None:

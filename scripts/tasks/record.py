@@ -4,10 +4,13 @@ import json
 from itertools import product
 from pathlib import Path
 
+from ...files_norn import PATIENCE, locked
 from ..eval.tables import Row, Tables
-from ..results import check_results_path, command, scratch_folder, write_results
+from ..results import check_results_path, code_digest, command, scratch_folder, stamp, write_results
 from .summary import summarise, with_costs_apart
 from .training import Run
+
+SAME_RUN = ("task", "arm", "rate", "seed")
 
 
 class Record:
@@ -38,19 +41,24 @@ class Record:
                 )
             if done["arm"] == label["arm"] and done["recipe"] != label["recipe"]:
                 raise ValueError(f"{self.path} holds another arm named {done['arm']}; choose another --json")
+        current = [done for done in self.runs if done.get("stamp", {}).get("code") == code_digest()]
         return [
             run
             for run, label in zip(runs, labels, strict=True)
-            if not any(label.items() <= done.items() for done in self.runs)
+            if not any(label.items() <= done.items() for done in current)
         ]
 
     def tables(self) -> Tables:
         return with_costs_apart(summarise(self.runs)) | self.untrained
 
     def add(self, *runs: Row, **untrained: list[Row]) -> None:
-        self._read()  # another command may have added to the file meanwhile
-        self.runs += runs
-        self.untrained |= untrained
-        self.commands = list(dict.fromkeys([*self.commands, command()]))
-        head = {"commands": self.commands, "summary": summarise(self.runs), "untrained": self.untrained}
-        write_results(self.path, {**head, "runs": self.runs})
+        """A run takes the place of the same one by earlier code."""
+        with locked(self.path, PATIENCE):
+            self._read()  # another command may have added to the file meanwhile
+            again = [[run[field] for field in SAME_RUN] for run in runs]
+            self.runs = [done for done in self.runs if [done[field] for field in SAME_RUN] not in again]
+            self.runs += [{**run, "stamp": stamp()} for run in runs]
+            self.untrained |= untrained
+            self.commands = list(dict.fromkeys([*self.commands, command()]))
+            head = {"commands": self.commands, "summary": summarise(self.runs), "untrained": self.untrained}
+            write_results(self.path, {**head, "runs": self.runs})

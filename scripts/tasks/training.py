@@ -4,6 +4,7 @@ import math
 import random
 import time
 from contextlib import AbstractContextManager, nullcontext
+from io import BytesIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from transformers.optimization import get_cosine_with_min_lr_schedule_with_warmu
 
 from ...files_norn import staged_file
 from ..bench.timing import now
+from ..devices import pick_dtype
 from ..eval.record import digest
 from ..eval.tables import Row
 from .arms import Arm
@@ -117,8 +119,10 @@ def train(run: Run, device: torch.device, folder: Path) -> Row:
             progress["curve"].append({"sequences": step * plan.rows, **validation})
             model.train()
         if time.monotonic() - saved_at > SAVE_EVERY:
+            content = BytesIO()  # torch would report a full disk as a failed assertion
+            torch.save({"progress": progress} | {name: part.state_dict() for name, part in parts.items()}, content)
             with staged_file(checkpoint) as file:
-                torch.save({"progress": progress} | {name: part.state_dict() for name, part in parts.items()}, file)
+                file.write_bytes(content.getvalue())
             saved_at = time.monotonic()
 
     counted = costs(model, draw(plan, "test", 1, 0, hardest).ids.to(device))
@@ -139,4 +143,5 @@ def _predict(model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
 
 
 def _mixed_precision(model: Any) -> AbstractContextManager:
-    return torch.autocast("cuda", torch.bfloat16) if model.device.type == "cuda" else nullcontext()
+    has_bf16 = model.device.type == "cuda" and pick_dtype("auto", model.device) == torch.bfloat16
+    return torch.autocast("cuda", torch.bfloat16) if has_bf16 else nullcontext()

@@ -16,7 +16,7 @@ from ..engine.pictures import expand_placeholders
 from ..eval.answers import generate
 from ..eval.arms import Loading
 from ..eval.documents import Corpus, spread
-from ..eval.record import Record, digest, note, open_record
+from ..eval.record import Record, digest, files_digest, note, open_record
 from ..eval.scoring import ANSWER_TOKENS
 from ..eval.tables import Row
 from ..loading import load_norn, load_processor
@@ -63,7 +63,7 @@ def run(loading: Loading, exam: Exam, extras: Extras, path: Path | None) -> None
     if extras.ablate:
         identities |= {arm: {"donor": model.config.donor, "data": str(extras.ablate)} for arm in ABLATIONS}
     if extras.peer:
-        identities["peer"] = {"name": extras.peer}
+        identities["peer"] = {"name": extras.peer, "files": files_digest(extras.peer)}
     with open_record(path, settings, identities, summarise, plot) as record:
         corpus = Corpus(processor.tokenizer, extras.text)
         if extras.text_model and record.lacking(["norn"], "text"):

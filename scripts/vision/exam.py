@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ..eval.scoring import words
 from ..eval.tables import Row, Tables, accuracy, bootstrap, by_arm
+from ..outputs import save_figure
 from .boxes import Box, parse_boxes
 from .examples import Example, from_scene, read_class_folders
 from .scenes import COLOURS, SHAPES, SIDES, draw_scenes
@@ -102,7 +103,7 @@ def plot(tables: Tables, path: Path) -> None:
     axes.plot([row["shuffled"] or float("nan") for row in rows], labels, "k|", label="pictures shuffled")
     axes.set(xlim=(0, 1), xlabel="share right, or mean IoU of boxes")
     figure.legend(loc="outside upper right")
-    figure.savefig(path)
+    save_figure(figure, path)
 
 
 def _scores(rows: list[Row]) -> Row:
