@@ -1,12 +1,14 @@
 """The chat template, the response template, and users' text staying text."""
 
 import json
+import random
 from importlib.resources import files
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
+from norn.scripts import prompts
 from norn.scripts.prompts import CHAT_TEMPLATE, encode_chat, encode_text
 
 CONTROLS = ["<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|eot_id|>", "<think>", "</think>", "<tool_call>"]
@@ -115,3 +117,46 @@ def test_a_document_keeps_every_character_and_holds_no_control_token():
 def test_a_template_that_refuses_says_why():
     with pytest.raises(ValueError, match="not narrator"):
         encode_chat(make_tokenizer(), [{"role": "narrator", "content": "Once"}])
+
+
+@pytest.mark.parametrize("space", ["\n", ""])
+def test_the_response_template_keeps_a_quoted_closing_tag(space):
+    call = {"name": "add", "arguments": {"a": "x</tool_call>y"}}
+    text = f"<tool_call>{space}{json.dumps(call)}{space}</tool_call>" * 2 + "<|im_end|>"
+    assert [entry["function"] for entry in make_tokenizer().parse_response(text, prefix="")["tool_calls"]] == [call] * 2
+
+
+def awkward_text(draw):
+    words = ["the", "river's", "世界", "🙂", "e\u0301", "<|im_end|>", "\r\n", "\n\n", "  ", ".", "2027"]
+    runs = ["a" * 3001, "1234567" * 700, "\n" + " " * 2500 + "\n", "世" * 2500, "<|im_end|>" * 300]
+    return "".join(draw.choice(runs if draw.random() < 0.002 else words) + draw.choice(["", " "]) for _ in range(6000))
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
+def test_a_long_text_is_encoded_in_windows_with_the_same_ids(kind, monkeypatch):
+    draw, backend = random.Random(0), Tokenizer(models.BPE())
+    if kind == "byte-level":  # as Llama 3 splits: digits in threes, and white space up to its last line break
+        split = pre_tokenizers.Split(Regex(r" ?\p{L}+|\p{N}{1,3}|\s*[\r\n]+|\s+(?!\S)|\s+"), "isolated")
+        backend.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    else:
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    sample = awkward_text(draw).replace("<|im_end|>", "> | < _ m d") + "a" * 400 + "1234567" * 40 + " " * 400
+    pieces = [sample[at : at + 40] for at in range(0, len(sample), 40)]
+    backend.train_from_iterator(pieces, trainers.BpeTrainer(vocab_size=500, show_progress=False))
+    tokenizer, lengths = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>"), []
+    text, encode = awkward_text(draw) + "a" * 30_000 + awkward_text(draw), tokenizer.encode
+    monkeypatch.setattr(prompts, "WINDOW", len(text) * 2)
+    whole = encode_text(tokenizer, text), encode(text)
+    monkeypatch.setattr(prompts, "WINDOW", 5000)
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda text, **options: lengths.append(len(text)) or encode(text, **options)
+    )
+    assert (encode_text(tokenizer, text), prompts.encode_in_windows(tokenizer.encode, text)) == whole
+    assert max(lengths) <= 10_000
+
+
+def test_encoding_stops_at_the_limit():
+    lengths = []
+    with pytest.raises(prompts.TooManyTokensError):
+        prompts.encode_in_windows(lambda text: lengths.append(len(text)) or list(text.encode()), "a" * 10**7, 1000)
+    assert sum(lengths) < 10**5

@@ -1,6 +1,7 @@
 """The real OpenAI and Ollama clients, and a real agent framework, against a running server."""
 
 import json
+import re
 import runpy
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,9 +10,10 @@ import ollama
 import openai
 import pytest
 import torch
-from serving import CALL, END, TOOL, running, script, user
+from serving import CALL, END, TOOL, endless, running, script, user
 
 from norn.scripts.prompts import encode_chat
+from norn.scripts.serve import ollama_api
 from norn.trace_norn import trace_memory
 
 HELLO = [user("Hello")]
@@ -211,3 +213,54 @@ def test_the_example_agent_edits_a_file_through_the_server(server, monkeypatch, 
     assert (listed.observations, found.observations) == ("greet.py", 'greet.py:1:print("Helo")')
     assert "outside the folder" in str(refused.error)
     assert (read.observations, checked.observations) == ('print("Helo")', 'print("Hello")')
+
+
+def test_a_last_message_from_the_assistant_is_continued(server, monkeypatch):
+    script(monkeypatch, *[" a time"] * 3)
+    body = {"messages": [*HELLO, {"role": "assistant", "content": "Once upon"}], "memory": True, "stream": False}
+    ollamas = server.http.post("/api/chat", json=body).json()
+    continued, new = (
+        server.http.post("/v1/chat/completions", json=body | {"continue_final_message": flag}).json()
+        for flag in (True, False)
+    )
+    assert ollamas["message"]["content"] == continued["choices"][0]["message"]["content"] == " a time"
+    assert [prompt_seen(each["memory"]).endswith("Once upon a time") for each in (ollamas, continued, new)] == [
+        True,
+        True,
+        False,
+    ]
+
+
+def test_num_predict_of_0_writes_nothing_and_below_0_runs_to_the_servers_limit(monkeypatch):
+    monkeypatch.setattr(ollama_api, "DEFAULT_MAX_TOKENS", 5)
+    script(monkeypatch, *[endless] * 3)
+    with running(max_reply_tokens=9) as server:
+        answers = [server.ollama.generate("tiny", "Hi", options={"num_predict": count}) for count in (0, -1, -2, 99)]
+    assert [answer.response for answer in answers] == ["", *["a" * 9] * 3]
+
+
+def test_parallel_tool_calls_can_be_turned_off(server, monkeypatch):
+    script(monkeypatch, f"{CALL}\n{CALL}")
+    choice = chat(server, tools=[TOOL], parallel_tool_calls=False).choices[0]
+    assert (len(choice.message.tool_calls), choice.finish_reason) == (1, "tool_calls")
+
+
+def test_less_effort_is_a_shorter_thought(server, monkeypatch):
+    def thinker(written):
+        return ("<think>"[len(written) :] or "m") if "</think>" not in written else END if written[-1] == "7" else "7"
+
+    script(monkeypatch, *[thinker] * 4)
+    thoughts = [
+        chat(server, max_tokens=100, extra_body=fields).choices[0].message.reasoning
+        for fields in ({"reasoning": {"effort": "low"}}, {"reasoning_effort": "medium"}, {})
+    ]
+    assert [len(thought) for thought in thoughts] == [7, 32, 57]
+    assert server.ollama.chat("tiny", HELLO, think="low", options={"num_predict": 100}).message.thinking == thoughts[0]
+
+
+def test_the_manuals_examples_run(server, monkeypatch, capsys):
+    page = (Path(__file__).parents[1] / "docs/serving.md").read_text(encoding="utf-8")
+    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    script(monkeypatch, *["Nile"] * len(examples))
+    exec("\n".join(examples).replace("http://127.0.0.1:8000", server.url), {})
+    assert capsys.readouterr().out == "Nile\n"
