@@ -89,15 +89,17 @@ def encode_chat(
     uses_tools = tools or any(message["role"] == "tool" or message.get("tool_calls") for message in messages)
     if uses_tools and "<tool_call>" not in template:
         messages, tools = _tools_as_text(tokenizer, messages, tools), None
-    render = partial(_render, tokenizer, tools=tools or None, **template_kwargs)
+    options = {**template_kwargs, "tools": tools or None}
     if final:  # through a stand-in, since templates trim a message or cut thoughts out of it
         stand_in = uuid.uuid4().hex
-        opening, found, _ = render([*messages, {**final, "content": stand_in}]).partition(stand_in)
+        opening, found, _ = _render(tokenizer, [*messages, {**final, "content": stand_in}], **options).partition(
+            stand_in
+        )
         if not found or not isinstance(final["content"], str) or final.get("tool_calls"):
             raise ValueError("the last message can be continued only if it is text alone")
         text = opening + final["content"]
     else:
-        text = render(messages, add_generation_prompt=add_generation_prompt)
+        text = _render(tokenizer, messages, add_generation_prompt=add_generation_prompt, **options)
         if add_generation_prompt and template_kwargs.get("enable_thinking") is False:
             text += _empty_thought(template, text)
     return encode_in_windows(partial(encode_marked_chat, tokenizer), text, token_limit)

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import random
 import re
 import signal
@@ -191,10 +192,12 @@ def test_nothing_is_left_behind_by_a_thousand_mixed_requests(server):
 
 def test_the_command_serves_until_interrupted(tiny_folder):
     command = [sys.executable, "-m", "norn.scripts.cli", "serve", tiny_folder, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    keys = os.environ | {"NORN_API_KEY": "one two"}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=keys) as process:
         try:
             url = re.fullmatch(r"Serving \S+ at (http://127.0.0.1:\d+)\n", process.stderr.readline())[1]
-            assert httpx.post(url + CHAT, json=SHORT, timeout=60).json()["model"] == tiny_folder.name
+            response = httpx.post(url + CHAT, json=SHORT, headers={"Authorization": "Bearer two"}, timeout=60)
+            assert response.json()["model"] == tiny_folder.name
         finally:
             process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.stderr.read()
