@@ -42,8 +42,9 @@ class Origin(NamedTuple):
     """The model that wrote a cache."""
 
     name: str
-    weights_id: str
+    weights_id: str | None
     settings: dict[str, object]  # the config fields that shape the state
+    fingerprints: dict[str, list[str]] = {}  # see identity_norn.py
 
 
 class NornCache(Cache):
@@ -241,6 +242,19 @@ class NornCache(Cache):
         """Takes `other`'s state over, for a caller who holds this very object."""
         self.__dict__.update(other.__dict__ | {"is_compileable": self.is_compileable})
 
+    def blank_last(self, counts: Sequence[int]) -> None:
+        """Frees the window places of each row's last tokens, for the next ones to take.
+
+        It is no rollback: the tokens that those pushed out of the window do not return, and the memories keep them.
+        """
+        for row, count in enumerate(counts):
+            for layer, length in zip(self.layers, self.positions[row].tolist(), strict=True):
+                window = layer.remarks.shape[1]
+                places = [position % window for position in range(max(length - count, 0), length)]
+                for tensor, blank in zip(layer.attention, (0, 0, EMPTY), strict=True):
+                    tensor[row, :, places] = blank
+            self.positions[row] = (self.positions[row] - count).clamp(min=0)
+
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove:
             raise ValueError("a NornCache cannot be rolled back; keep a copy from `cache.clone()` to return to")
@@ -270,7 +284,9 @@ class NornCache(Cache):
     def check_origin(self, model: Origin) -> None:
         if self.origin is None:
             return
-        if self.origin.weights_id != model.weights_id:
+        ours, theirs = self.origin.fingerprints, model.fingerprints
+        agree = {group: any(map(str.__eq__, ours[group], theirs[group])) for group in ours.keys() & theirs.keys()}
+        if self.origin.weights_id != model.weights_id and not agree.get("projections"):
             raise ValueError(
                 f"this state was written by another model: {self.origin.name} (weights {self.origin.weights_id}), "
                 f"not {model.name} (weights {model.weights_id})"
@@ -281,6 +297,11 @@ class NornCache(Cache):
                     f"this state was written by {self.origin.name} with {field}={value}, "
                     f"and {model.name} has {field}={model.settings[field]}"
                 )
+        if not all(agree.values()):
+            raise ValueError(
+                f"this state was written by {self.origin.name} with other weights than {model.name} has now: "
+                "they have been trained, edited or given an adapter. Read the text again"
+            )
 
     def save(self, path: str | os.PathLike, extra: dict[str, str] | None = None) -> None:
         """Writes one safetensors file, whole or not at all. `extra` comes back as the loaded cache's `.extra`."""

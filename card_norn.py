@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-ADDED_PARTS = re.compile(r"memory\.|scorer\.|vision\.")
+ADDED_PARTS = re.compile(r"memory\.|scorer\.|holograms\.|spelling\.|vision\.")
 SAMPLES = 256  # of each tensor
 CLAIMS = {
     rb"\s+For the first \d+ tokens it gives the donor's logits\.": b"",

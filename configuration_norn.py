@@ -38,6 +38,12 @@ PRESETS = {
     "v20-9b": {**_V20, "hidden_size": 4096, "num_hidden_layers": 32, "intermediate_size": 14336},
 }
 
+# The fields that need a format version, once they leave their defaults.
+_INTRODUCED = {
+    2: "slot_shares memory_type second_memory_type memory_shared_conv vision_config mlp_type early_exit depth_buffer "
+    "energy_critic adapter_bank",
+    3: "archive_tokens slot_remarks",
+}
 _SMALLEST = {
     "vocab_size": 1,
     "hidden_size": 1,
@@ -108,7 +114,6 @@ class NornConfig(transformers.PreTrainedConfig):
     num_slots: int = 512
     slot_shares: list[float] | None = None
     slot_span: int = 0
-    slot_exact_share: float = 0.5
     slot_horizon: int = 2**21
     slot_remarks: bool = True
     scorer_size: int = 64
@@ -122,7 +127,8 @@ class NornConfig(transformers.PreTrainedConfig):
     spelling_tokens: int = 0
     spelling_bytes: int = 0
     turn_markers: list[dict[str, Any]] | None = None
-    line_break_ids: list[int] | None = None
+    recall_exact_match: bool = True
+    recall_phrases: dict[str, list[int]] | None = None
 
     # Memory
     memory_layers: Any = None  # default: the odd layers
@@ -187,6 +193,15 @@ class NornConfig(transformers.PreTrainedConfig):
             raise ValueError(f"unknown preset {name!r}; the presets are {', '.join(PRESETS)}")
         return cls(**{**PRESETS[name], **overrides})
 
+    def to_dict(self) -> dict[str, Any]:
+        """An older folder that has been given a newer field is saved under the version that it now needs."""
+        needed = [
+            version
+            for version, fields in _INTRODUCED.items()
+            if any(getattr(self, field) != getattr(NornConfig, field) for field in fields.split())
+        ]
+        return super().to_dict() | {"format_version": max(self.format_version, *needed, 1 + (not self.sliding_window))}
+
     @property
     def layer_slots(self) -> list[int]:
         """`num_slots` is their mean. Each layer has one, and the rest are divided in proportion to `slot_shares`."""
@@ -233,8 +248,6 @@ class NornConfig(transformers.PreTrainedConfig):
             raise ValueError(f"memory_layers must be distinct layers below {self.num_hidden_layers}, not {layers}")
         if not (self.sliding_window or layers):
             raise ValueError("with sliding_window=0 there is no attention, so memory_layers must not be empty")
-        if not 0 <= self.slot_exact_share <= 1:
-            raise ValueError(f"slot_exact_share must be from 0 to 1, not {self.slot_exact_share}")
         if self.archive_tokens and not self.spelling_tokens:
             raise ValueError("archive_tokens needs the holograms and spelling that `norn add-recall` gives a model")
         if self.archive_tokens > MOST_ARCHIVE_TOKENS:

@@ -12,6 +12,7 @@ from transformers import Cache, GenerationConfig, GenerationMixin, MaxLengthCrit
 from transformers.generation import GenerationMode
 
 from .cache_norn import NornCache
+from .identity_norn import origin_of
 from .inputs_norn import pad_left
 from .recall_norn import Source, recall_rows, reread, skim_mask
 
@@ -139,7 +140,9 @@ class NornGenerationMixin(GenerationMixin):
             stopping_criteria = _RecordedStops(stopping_criteria, kwargs["running"])
             if kwargs["attention_mask"] is None:
                 kwargs["attention_mask"] = input_ids.new_ones(rows, generation_config._mask_length)
-        return self._decode(super()._sample, input_ids, generation_config, stopping_criteria=stopping_criteria, **kwargs)
+        return self._decode(
+            super()._sample, input_ids, generation_config, stopping_criteria=stopping_criteria, **kwargs
+        )
 
     def _beam_search(self, input_ids: Tensor, generation_config: GenerationConfig, **kwargs: Any) -> Any:
         return self._decode(super()._beam_search, input_ids, generation_config, **kwargs)
@@ -190,6 +193,8 @@ class NornGenerationMixin(GenerationMixin):
                 f"the cache has read {seen} tokens and generate was given {given}: pass the whole sequence, "
                 "with at least one token that the cache has not read"
             )
+        if seen and unseen == 1:  # which `forward` would take for a step of a reply
+            cache.check_origin(origin_of(self.get_decoder()))
         if seen and total == given and embeds is None:
             _check_continues(cache, input_ids[:, :seen], mask, generation_config)
         copies = _copies(generation_config)
@@ -259,7 +264,9 @@ def _check_continues(cache: NornCache, seen: Tensor, mask: Tensor | None, settin
     """Refuses a sequence whose first columns, `seen`, are not the tokens that the cache has read."""
     if len(seen) != cache.batch_size:
         return  # for `forward` to refuse
-    ends = [token.view(-1).cpu() for token in (settings._pad_token_tensor, settings._eos_token_tensor) if token is not None]
+    ends = [
+        token.view(-1).cpu() for token in (settings._pad_token_tensor, settings._eos_token_tensor) if token is not None
+    ]
     for row, archive in enumerate(cache.archives):
         ids, columns = seen[row].cpu().numpy(), np.arange(seen.shape[1])
         if mask is not None:

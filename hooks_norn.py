@@ -24,11 +24,13 @@ HOOKS: dict[type, dict[str, str]] = {
         "_upload_modified_files": "working_dir",
     },
     GenerationMixin: {
+        "_beam_search": "input_ids generation_config",
         "_expand_inputs_for_generation": "",
         "_get_stopping_criteria": "",
         "_prefill": "input_ids generation_config model_kwargs is_first_iteration",
         "_prepare_cache_for_generation": "generation_config model_kwargs generation_mode batch_size max_cache_length",
         "_prepare_generated_length": "generation_config has_default_max_length input_ids_length",
+        "_prepare_generation_config": "generation_config",
         "_prepare_position_ids_for_generation": "inputs_tensor model_kwargs",
         "_sample": "input_ids stopping_criteria generation_config",
         "_update_model_kwargs_for_generation": "",

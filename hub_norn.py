@@ -105,7 +105,10 @@ class NornHubMixin(PreTrainedModel):
         weights = kwargs.get("state_dict") or self.state_dict()
         backbone = {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name.startswith(prefix)}
         # Quantised and offloaded weights are the ones that were loaded, and keep their id.
-        if all(tensor.is_floating_point() and not tensor.is_meta for tensor in backbone.values()):
+        if all(
+            (tensor.is_floating_point() or name.startswith("spelling.")) and not tensor.is_meta
+            for name, tensor in backbone.items()
+        ):
             self.config.weights_id = weights_digest(backbone.items())
         donor, card = self.config.donor, self.papers.get(CARD, b"")
         self.config.donor = public_donor(donor, card.decode(errors="replace"))

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .cache_norn import Origin
@@ -16,7 +16,6 @@ STATE_SETTINGS = (
     "slot_shares",
     "slot_span",
     "slot_horizon",
-    "slot_exact_share",
     "archive_tokens",
     "hologram_depth",
     "rms_norm_eps",
@@ -32,7 +31,8 @@ STATE_SETTINGS = (
     "memory_copies",
     "memory_unit_keys",
 )
-SAMPLES = 4096  # of each tensor
+SAMPLES, FINGERPRINT_SAMPLES = 4096, 64  # of each tensor
+UNSEEN_BY_STATES = ("vision", "spelling", "rotary_emb")  # a picture that has been read no longer depends on the first
 
 
 def weights_digest(named_tensors: Iterable[tuple[str, Tensor]]) -> str:
@@ -46,9 +46,28 @@ def weights_digest(named_tensors: Iterable[tuple[str, Tensor]]) -> str:
 
 def origin_of(backbone: PreTrainedModel) -> Origin:
     config = backbone.config
-    # A model that was never saved has no id yet. Its weights change at every step while it trains.
-    weights_id = config.weights_id or (
-        "in training" if backbone.training else weights_digest(backbone.state_dict().items())
-    )
     settings = {field: getattr(config, field) for field in STATE_SETTINGS}
-    return Origin(config.name_or_path or "an unsaved model", weights_id, settings)
+    # Weights change at every step of training, and a compiled call cannot look at them.
+    marks = {} if backbone.training or torch.compiler.is_compiling() else _fingerprints(backbone)
+    return Origin(config.name_or_path or "an unsaved model", config.weights_id, settings, marks)
+
+
+def _fingerprints(backbone: nn.Module) -> dict[str, list[str]]:
+    """Of the weights as they are now, adapters included: one of the projections, which NF4 hides, and one of the rest.
+
+    Each is taken in both half precisions, so that the same weights in another dtype agree in at least one.
+    """
+    groups: dict[str, list[Tensor]] = {"projections": [], "other": []}
+    for name, module in backbone.named_modules():
+        for kind, tensor in (*module._parameters.items(), *module._buffers.items()):
+            is_projection = kind == "weight" and isinstance(module, nn.Linear) and "lora_" not in name
+            if tensor is not None and not name.startswith(UNSEEN_BY_STATES):
+                groups["projections" if is_projection else "other"].append(tensor)
+    marks = {}
+    for group, tensors in groups.items():
+        if all(type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta for tensor in tensors):
+            samples = [tensor.data.reshape(-1)[:: tensor.numel() // FINGERPRINT_SAMPLES | 1] for tensor in tensors]
+            sample = torch.cat([each.to(samples[0].device) for each in samples]).float().cpu()
+            rounded = (sample.to(dtype).float().numpy() for dtype in (torch.bfloat16, torch.float16))
+            marks[group] = [hashlib.sha256(values.data).hexdigest()[:16] for values in rounded]
+    return marks

@@ -117,7 +117,9 @@ class NornPreTrainedModel(NornHubMixin):
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, SlotScorer | Memory | Holograms | Spelling | MixtureMLP | DepthRead | Halting | AdapterBank):
+        if isinstance(
+            module, SlotScorer | Memory | Holograms | Spelling | MixtureMLP | DepthRead | Halting | AdapterBank
+        ):
             module.reset_parameters()
         elif isinstance(module, NornRotary):
             init.copy_(module.steps, module.frequencies()[0])
@@ -278,6 +280,8 @@ class NornModel(NornPreTrainedModel):
             cache.begin(origin_of(self), len(hidden), len(self.layers), self.config.archive_tokens, hidden.device)
         elif cache.unchecked:
             cache.adopt(origin_of(self), hidden.device, hidden.dtype)
+        elif hidden.shape[1] > 1 and not torch.compiler.is_compiling():  # too slow for every token of a reply
+            cache.check_origin(origin_of(self))
         if cache.batch_size != len(hidden):
             raise ValueError(f"the cache has {cache.batch_size} rows and the input has {len(hidden)}")
         if not (torch.compiler.is_compiling() or torch.is_inference_mode_enabled()):

@@ -23,6 +23,7 @@ SINK = PINNED + 2**61
 EMPTY = -(2**62)
 
 LOOK_AHEAD = 12  # tokens, its own included, whose scores decide whether a token is part of a remark
+EXACT_SHARE = 0.5  # of `slot_span`, over which the bank keeps true positions
 PICTURE_TURNOVERS = 64  # a picture's extra lifetime, in multiples of the slots
 TURN = 2**48  # fixed-point steps in a full circle
 
@@ -183,9 +184,9 @@ def share_beyond_window(positions: Tensor, window: int) -> Tensor:
     return (1 - window / (positions + 1)).clamp(min=0)
 
 
-def bank_positions(positions: Tensor, span: int, exact_share: float) -> Tensor:
+def bank_positions(positions: Tensor, span: int) -> Tensor:
     """The bank has its own positions, which keep the tokens' order and never pass `span`."""
-    exact = int(span * exact_share)
+    exact = int(span * EXACT_SHARE)
     beyond, room = (positions - exact).clamp(min=0), span - exact
     return positions - beyond + beyond * room // (beyond + room).clamp(min=1)
 
@@ -193,7 +194,7 @@ def bank_positions(positions: Tensor, span: int, exact_share: float) -> Tensor:
 def _bank_rotations(rotary: NornRotary, positions: Tensor, dtype: torch.dtype) -> tuple[Rotation, Rotation]:
     window = rotary.config.sliding_window
     leaving = (positions - window).clamp(min=0)
-    compressed = bank_positions(leaving, rotary.config.slot_span, rotary.config.slot_exact_share)
+    compressed = bank_positions(leaving, rotary.config.slot_span)
     return rotary(compressed + window, dtype), rotary(compressed - leaving, dtype, scaled=False)
 
 

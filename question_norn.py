@@ -7,7 +7,7 @@ words count for little because they are common in the archive.
 import re
 from typing import NamedTuple
 
-from .transcript_norn import Span, Transcript, Turn
+from .transcript_norn import NEXT_PARAGRAPH, Span, Transcript, Turn
 
 SHORT_MESSAGE = 160  # tokens; a longer one holds a document, and its question is looked for this far from each end
 SHORT_PARAGRAPH = 96
@@ -42,6 +42,7 @@ REQUEST = re.compile(
 class Question(NamedTuple):
     asked: Span  # what is said again after the recalled text
     cue: Span  # the part of it that names what is wanted
+    is_explicit: bool  # the cue has a question mark, or a word that asks
     context: list[Span]  # what it may lean on: the rest of its message, and the exchange before
     reply_opens_at: int | None  # None in plain text, which has no turns
 
@@ -68,9 +69,17 @@ def find_question(transcript: Transcript, window: int) -> Question | None:
     if (found := _question_in(transcript, earlier[asker][1])) is None:
         return None
     asked, cue = found
-    before = [Span(max(text.start, text.stop - SHORT_PARAGRAPH // 2), text.stop) for _, text in earlier[asker + 1 :][:2]]
+    before = [
+        Span(max(text.start, text.stop - SHORT_PARAGRAPH // 2), text.stop) for _, text in earlier[asker + 1 :][:2]
+    ]
     context = [Span(asked.start, cue.start), *before]
-    return Question(asked, cue, [span for span in context if span.size > 0], reply.opens_at)
+    return Question(
+        asked,
+        cue,
+        _cue_among(transcript, [cue]) is not None,
+        [span for span in context if span.size > 0],
+        reply.opens_at,
+    )
 
 
 def _text_of(transcript: Transcript, start: int, stop: int) -> Span:
@@ -85,7 +94,7 @@ def _last_sentence(transcript: Transcript) -> Question | None:
     if not sentences:
         return None
     cue = next((span for span in reversed(sentences) if is_question(transcript, span)), sentences[-1])
-    return Question(Span(cue.start, len(transcript)), cue, [], None)
+    return Question(Span(cue.start, len(transcript)), cue, False, [], None)
 
 
 def _question_in(transcript: Transcript, message: Span) -> tuple[Span, Span] | None:
@@ -115,7 +124,7 @@ def _question_in(transcript: Transcript, message: Span) -> tuple[Span, Span] | N
 def _paragraphs(transcript: Transcript, sentences: list[Span]) -> list[list[Span]]:
     paragraphs: list[list[Span]] = []
     for sentence in sentences:
-        if not paragraphs or transcript.breaks_between(paragraphs[-1][-1], sentence) > 1:
+        if not paragraphs or transcript.breaks_between(paragraphs[-1][-1], sentence) >= NEXT_PARAGRAPH:
             paragraphs.append([])
         paragraphs[-1].append(sentence)
     return paragraphs

@@ -10,18 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .archive_norn import PASSAGE, Archive
+from .archive_norn import PAGE, PASSAGE, Archive
 from .cache_norn import NornCache
 from .configuration_norn import MOST_ARCHIVE_TOKENS
 from .inputs_norn import pad_left
 from .question_norn import Question, find_question, wants_summary
 from .search_norn import Search, joined
-from .transcript_norn import Marker, Span, Transcript, skimmed_spans
+from .transcript_norn import Span, Transcript, Turn, skimmed_spans
 
 SUMMARY_PASSAGES = 8
 LEAST_ROOM = 256  # tokens that may be re-read, however small the window
-MODE = "dangling"
-ORDER = "time"
 
 
 class Source(TypedDict):
@@ -33,43 +31,46 @@ class Source(TypedDict):
 
 class Recollection(NamedTuple):
     ids: list[int]  # what the copy reads
+    replaced: int  # of the prompt's last tokens: the opening of the reply, which `ids` end with instead
     sources: list[Source]
 
 
-def recall(backbone: Any, archive: Archive) -> Recollection | None:
-    """None while the conversation fits the window, and when nothing in it matches the question."""
+def start_search(backbone: Any, archive: Archive) -> Search | None:
+    """None while the conversation fits the window, and when it does not end in something to answer."""
     config = backbone.config
     if backbone.holograms is None or archive.length <= config.sliding_window:
         return None
     transcript = Transcript(archive.ids(), backbone.spelling, config)
-    if (question := find_question(transcript, config.sliding_window)) is None:
+    question = find_question(transcript, config.sliding_window)
+    return question and Search(backbone, archive.indexed(backbone.write_holograms), transcript, question)
+
+
+def recall(backbone: Any, archive: Archive) -> Recollection | None:
+    """None also when nothing matches the question."""
+    if (search := start_search(backbone, archive)) is None:
         return None
-    search = Search(backbone, archive.indexed(backbone.write_holograms), transcript, question)
-    if wants_summary(transcript.string(*question.cue)):
-        wanted = _spread(search)
-    else:
-        wanted = [found.span for found in search.best_sentences()]
+    config, transcript, question = backbone.config, search.transcript, search.question
+    summarises = wants_summary(transcript.string(*question.cue))
+    wanted = _spread(search) if summarises else search.best_sentences()
+    if not wanted:
+        return None
     # The best always comes. The others must leave room in the window for the question and some of its answer.
     room, spans = max(config.sliding_window * 3 // 4, LEAST_ROOM) - question.asked.size, wanted[:1]
     for span in wanted[1:]:
-        if sum(each.size for each in joined([*spans, span], 1)) <= room:
+        if sum(each.size for each in joined([*spans, span])) <= room:
             spans.append(span)
-    if not (spans := joined(spans, 1 if ORDER == "time" else 0)):
-        return None
-    if ORDER == "best":
-        spans.sort(key=lambda s: -min(i for i, w in enumerate(wanted) if s.start <= w.start < s.stop))
-    turns = [next(transcript.turns_before(span.start), None) for span in spans]
+    quoted = [(span, next(transcript.turns_before(span.start), None)) for span in joined(spans)]
     sources = [
         Source(
             text=transcript.string(*span).strip(),
             start=archive.first + span.start,
             end=archive.first + span.stop,
-            role=turn and turn.marker.role,
+            role=turn.marker.role if turn else None,
         )
-        for span, turn in zip(spans, turns, strict=True)
+        for span, turn in quoted
     ]
-    quoted = [(turn and turn.marker, span) for span, turn in zip(spans, turns, strict=True)]
-    return Recollection(_script(transcript, question, quoted, config.line_break_ids or []), sources)
+    script = _script(transcript, question, quoted, config.recall_phrases, asks=not summarises)
+    return Recollection(script, len(transcript) - (question.reply_opens_at or len(transcript)), sources)
 
 
 def recall_rows(backbone: Any, cache: NornCache) -> list[Recollection | None]:
@@ -85,6 +86,7 @@ def reread(backbone: Any, cache: NornCache, recollections: list[Recollection | N
     From then on the cache is good for one reply only, and its archives hold that reply alone.
     """
     ids, mask = pad_left([each.ids if each else [] for each in recollections], backbone.device)
+    cache.blank_last([each.replaced if each else 0 for each in recollections])
     blank = [Archive(MOST_ARCHIVE_TOKENS)] * len(recollections)
     cache.archives = blank
     hidden = backbone(ids, mask if len(ids) > 1 else None, cache=cache, return_dict=True).last_hidden_state
@@ -100,44 +102,50 @@ def skim_mask(backbone: Any, cache: NornCache, ids: Tensor, mask: Tensor | None)
         before = cache.archives[row].ids() if row < cache.batch_size else tokens[:0]
         whole = np.concatenate([before, tokens[real]])
         marks = np.zeros(len(whole), bool)
-        for span in skimmed_spans(Transcript(whole, backbone.spelling, backbone.config), backbone.config.sliding_window):
+        for span in skimmed_spans(
+            Transcript(whole, backbone.spelling, backbone.config), backbone.config.sliding_window
+        ):
             marks[span.start : span.stop] = True
         skimmed[row, real] = marks[len(before) :]
     return torch.from_numpy(skimmed).to(ids.device)
 
 
 def _spread(search: Search) -> list[Span]:
-    """From each of several equal stretches, the longest sentence that leaves room for the others."""
-    first = max(search.start, next((turn.start for turn in _first_user_turn(search.transcript)), 0))
-    starts = np.linspace(first, max(first, len(search.transcript) - 2 * PASSAGE), SUMMARY_PASSAGES).astype(int).tolist()
+    """A sentence of about half a passage from each of several equal stretches, after the system turn."""
+    turns = [turn for turn in search.transcript.turns_before(search.start + PAGE) if turn.marker.role != "system"]
+    first = max(search.start, turns[-1].start if turns else 0)
+    starts = np.linspace(first, max(first, len(search.transcript) - 2 * PASSAGE), SUMMARY_PASSAGES, dtype=int)
     chosen = []
-    for start in starts:
+    for start in starts.tolist():
         sentences = [each for each in search.sentences_around(Span(start, start + PASSAGE)) if each.start >= first]
         chosen += sorted(sentences, key=lambda each: abs(each.size - PASSAGE // 2))[:1]
     return chosen
 
 
-def _first_user_turn(transcript: Transcript) -> list[Any]:
-    return [turn for turn in transcript.turns_before(len(transcript)) if turn.marker.role == "user"][-1:]
-
-
 def _script(
-    transcript: Transcript, question: Question, quoted: list[tuple[Marker | None, Span]], line_break: list[int]
+    transcript: Transcript,
+    question: Question,
+    quoted: list[tuple[Span, Turn | None]],
+    phrases: dict[str, list[int]],
+    asks: bool,
 ) -> list[int]:
     """The quotations in their order, each in a turn of its own speaker, and then the question.
 
     A quotation holds no control token, and text from a system turn comes back as the user's.
     """
 
-    def paragraphs(spans: list[Span]) -> list[int]:
-        ids = [token for span in spans for token in (*line_break * 2, *transcript.ids[slice(*span)].tolist())]
-        return ids[2 * len(line_break) :]
+    def ids_of(span: Span) -> list[int]:
+        return transcript.ids[span.start : span.stop].tolist()
 
+    gap = phrases["gap"]
     if question.reply_opens_at is None:
-        return line_break * 2 + paragraphs([*(span for _, span in quoted), question.asked])
-    user, assistant = transcript.markers[:2]
-    spoken = [(user if marker is None or marker.role == "system" else marker, span) for marker, span in quoted]
-    ids = [] if MODE == "dangling" else list(assistant.closing)
-    for marker, run in groupby([*spoken, (user, question.asked)], lambda pair: pair[0]):
-        ids += marker.opening + paragraphs([span for _, span in run]) + marker.closing
-    return ids + transcript.ids[question.reply_opens_at :].tolist()
+        return [token for span in (*(span for span, _ in quoted), question.asked) for token in gap + ids_of(span)]
+    user = transcript.markers[0]
+    said = [(turn.marker if turn and turn.marker.role != "system" else user, ids_of(span)) for span, turn in quoted]
+    request = phrases["request"] if asks and question.is_explicit else []
+    ids: list[int] = []
+    for marker, run in groupby([*said, (user, request + ids_of(question.asked))], lambda pair: pair[0]):
+        first, *others = (text for _, text in run)
+        heading = phrases["heading"] if marker == user and others else []
+        ids += marker.opening + heading + first + [token for text in others for token in gap + text] + marker.closing
+    return ids + ids_of(Span(question.reply_opens_at, len(transcript)))

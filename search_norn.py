@@ -4,6 +4,7 @@ The holograms and an exact match on words choose a few passages. Those pass thro
 and each of their sentences is scored by how much of the question it covers.
 """
 
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,23 +14,22 @@ from torch import Tensor
 
 from .archive_norn import PAGE, PASSAGE, Archive
 from .question_norn import Question, is_question, leans_back, pattern_for, words_of
-from .transcript_norn import Span, Transcript
+from .transcript_norn import OTHER_TURN, SAME_LINE, Span, Transcript
 
 LOOKED_AT = 8  # pairs of passages
 MARGIN = 48  # tokens around them, so that their first and last sentences are whole
 COMMON, LEAST_RARITY = 4.0, 0.1  # a token's rarity is -ln of its frequency in the archive, less COMMON
 SATURATION = 1.2  # BM25's k1
 CONTEXT_WEIGHT = 0.5  # of what a question leans on
-EXACT_WEIGHT = 0.5  # of a sentence's coverage; the rest is from its states
-NEIGHBOURS = 2  # sentences on each side, whose coverage counts too
-NEIGHBOUR_WEIGHT = 0.5
+IDENTIFIER_WEIGHT = 2.5  # of a word with a digit in it
+EXACT_WEIGHT = 0.75  # of a sentence's coverage; the rest is from its states
+REACHES = (0, 1, 3)  # a sentence scores the mean coverage of itself with so many neighbours on each side
 ASSISTANT_WEIGHT = 0.7  # an earlier reply echoes its question, right or wrong
-ENOUGH = 0.0  # coverage below which nothing is recalled
-CLOSE = 0.9  # of the best score, for another sentence to be recalled with it
+ENOUGH = 0.0  # the score below which nothing is recalled
+CLOSE = 0.85  # of the best score, for another sentence to be recalled with it
 MOST_SENTENCES = 3
-WORTH_ADDING = 0.1  # coverage that a neighbour must add
-BEFORE, AFTER = 1, 0
-PAD = 0
+WORTH_ADDING, WORTH_FETCHING = 0.1, 0.25  # coverage that a neighbour must add; and a sentence from elsewhere
+BEFORE, AFTER = 1, 1
 
 
 class Cue(NamedTuple):
@@ -39,9 +39,12 @@ class Cue(NamedTuple):
     idf: np.ndarray  # [words]
 
 
-class Found(NamedTuple):
-    span: Span
+class Candidate(NamedTuple):
     score: float
+    sentence: Span
+    place: int  # among those of its stretch
+    stretch: list[Span]
+    covered: Tensor  # [stretch, tokens + words] of the question, weighted so that all of it comes to 1
 
 
 class Search:
@@ -51,6 +54,7 @@ class Search:
         self.backbone, self.archive, self.transcript, self.question = backbone, archive, transcript, question
         self.start = archive.dropped - archive.first
         self.passages = -(-len(transcript) // PASSAGE)
+        self.exact_weight = EXACT_WEIGHT * backbone.config.recall_exact_match
         self.cue = self._cue()
 
     def _states(self, span: Span) -> Tensor:
@@ -74,7 +78,8 @@ class Search:
             places = transcript.offsets.searchsorted(offsets, "right") - 1
             hits.append(places[(places < question.asked.start) | (places >= question.asked.stop)])
         holding = np.array([len(np.unique(places // PASSAGE)) for places in hits])
-        idf = np.log1p((self.passages - holding + 0.5) / (holding + 0.5)) * np.array(list(words.values()))
+        weights = [weight * (IDENTIFIER_WEIGHT if re.search(r"\d", word) else 1) for word, weight in words.items()]
+        idf = np.log1p((self.passages - holding + 0.5) / (holding + 0.5)) * np.array(weights)
         return Cue(torch.cat(states), torch.from_numpy(np.concatenate(rarity)).float(), hits, idf)
 
     def hologram_scores(self) -> np.ndarray:
@@ -94,7 +99,7 @@ class Search:
         return scores
 
     def scores(self) -> np.ndarray:
-        return _standardised(self.hologram_scores()) + _standardised(self.exact_scores())
+        return standardised(self.hologram_scores()) + standardised(self.exact_scores()) * bool(self.exact_weight)
 
     def best_passages(self, scores: np.ndarray, count: int) -> list[Span]:
         """Pairs that do not overlap, best first. Of equals the latest wins."""
@@ -111,37 +116,56 @@ class Search:
         asked, end = self.question.asked, self.question.reply_opens_at or len(self.transcript)
         start, stop = max(span.start - MARGIN, self.start), min(span.stop + MARGIN, end)
         sentences = self.transcript.sentences(start, stop) if start < stop else []
-        if len(sentences) > 2:  # the first and the last may have been cut
-            sentences = sentences[start > 0 and sentences[0].stop < span.start : -1 if stop < end and sentences[-1].start > span.stop else None]
+        # The first and the last may have been cut.
+        if start > 0 and sentences and sentences[0].stop <= span.start:
+            del sentences[0]
+        if stop < end and sentences and sentences[-1].start >= span.stop:
+            del sentences[-1]
         return [each for each in sentences if each.stop <= asked.start or each.start >= asked.stop]
 
-    def best_sentences(self) -> list[Found]:
+    def best_sentences(self) -> list[Span]:
         """Best first, each with the neighbours that it needs. Empty if nothing covers enough of the question."""
+        candidates = self.candidates()
+        if not candidates or candidates[0].score < ENOUGH:
+            return []
+        best, chosen = candidates[0], candidates[:1]
+        for each in candidates[1:]:
+            # Beside a chosen sentence it scores well on that one's account, so it must cover as much itself.
+            beside = any(
+                each.stretch is other.stretch and abs(each.place - other.place) <= REACHES[-1] for other in chosen
+            )
+            earns_it = not beside or each.covered[each.place].sum() >= CLOSE * best.covered[best.place].sum()
+            if each.score >= CLOSE * best.score and earns_it and len(chosen) < MOST_SENTENCES:
+                chosen.append(each)
+        widened = [self._widened(each) for each in chosen]
+        held = torch.stack([each.covered[places].amax(0) for each, places in zip(chosen, widened, strict=True)]).amax(0)
+        spans = [
+            Span(each.stretch[places.start].start, each.stretch[places.stop - 1].stop)
+            for each, places in zip(chosen, widened, strict=True)
+        ]
+        # The rest of the question may be answered far away, as by a table's header.
+        gain, sentence = max((_gain(each.covered[each.place], held), each.sentence) for each in candidates)
+        return [spans[0], sentence, *spans[1:]] if gain >= WORTH_FETCHING else spans
+
+    def candidates(self) -> list[Candidate]:
+        """Best first; of equals, the latest."""
         if not self.cue.hits:
             return []
-        weights = torch.cat(
-            [
-                (1 - EXACT_WEIGHT) * self.cue.rarity / self.cue.rarity.sum(),
-                EXACT_WEIGHT * torch.from_numpy(self.cue.idf / self.cue.idf.sum()).float(),
-            ]
-        )
+        rarity, idf = self.cue.rarity, torch.from_numpy(self.cue.idf).float()
+        weights = torch.cat([(1 - self.exact_weight) * rarity / rarity.sum(), self.exact_weight * idf / idf.sum()])
         candidates = []
-        for stretch in joined(self.best_passages(self.scores(), LOOKED_AT), 2 * MARGIN):
-            if not (sentences := self.sentences_around(stretch)):
+        for passages in joined(self.best_passages(self.scores(), LOOKED_AT), 2 * MARGIN):
+            if not (stretch := self.sentences_around(passages)):
                 continue
-            covered = self._coverage(sentences) * weights
-            nearby = F.max_pool1d(covered.T, 2 * NEIGHBOURS + 1, 1, NEIGHBOURS).T
-            scores = torch.lerp(covered.sum(1), nearby.sum(1), NEIGHBOUR_WEIGHT).tolist()
-            for index, (sentence, score) in enumerate(zip(sentences, scores, strict=True)):
-                candidates.append((score * self._trust(sentence), sentence, index, sentences, covered))
-        candidates.sort(key=lambda candidate: candidate[:2], reverse=True)
-        if not candidates or (best := candidates[0][0]) < ENOUGH:
-            return []
-        return [
-            Found(self._widened(sentences, index, covered), score)
-            for score, _, index, sentences, covered in candidates[:MOST_SENTENCES]
-            if score >= CLOSE * best
-        ]
+            trust = torch.tensor([self._trust(sentence) for sentence in stretch])
+            covered = self._coverage(stretch) * weights * trust[:, None]
+            scores = torch.stack([F.max_pool1d(covered.T, 2 * reach + 1, 1, reach).sum(0) for reach in REACHES]).mean(0)
+            candidates += [
+                Candidate(score, stretch[place], place, stretch, covered)
+                for place, score in enumerate(scores.tolist())
+                if trust[place]
+            ]
+        return sorted(candidates, key=lambda each: each[:2], reverse=True)
 
     def _coverage(self, sentences: list[Span]) -> Tensor:
         """[sentences, tokens + words] how well each holds each of the question's tokens, and then each of its words."""
@@ -161,26 +185,26 @@ class Search:
         ends_turn = turn and len(later) and later[0] - sentence.stop < PASSAGE // 2
         return 0.0 if ends_turn and is_question(transcript, sentence) else 1.0
 
-    def _widened(self, sentences: list[Span], index: int, covered: Tensor) -> Span:
-        def breaks(before: int) -> int:
-            inside = 0 <= before < len(sentences) - 1
-            return self.transcript.breaks_between(*sentences[before : before + 2]) if inside else 3
+    def _widened(self, candidate: Candidate) -> slice:
+        """The places in its stretch that are re-read with it."""
+        _, _, place, stretch, covered = candidate
 
-        first = last = index
-        for _ in range(NEIGHBOURS):
-            held = covered[first : last + 1].amax(0)
-            for other in (index - 1, index + 1, index - 2, index + 2):
-                apart = max(breaks(before) for before in range(min(other, index), max(other, index)))
-                if apart < 3 and (covered[other] - held).clamp(min=0).sum() >= WORTH_ADDING:
-                    first, last = min(first, other), max(last, other)
-                    break
-        while index - first < BEFORE and breaks(first - 1) == 0:
-            first -= 1
-        while last - index < AFTER and breaks(last) == 0:
-            last += 1
-        if self.transcript.string(*sentences[last]).rstrip().endswith((":", "?", "=", "(", "[", "{")) and breaks(last) < 3:
-            last += 1
-        return Span(sentences[first].start, sentences[last].stop)
+        def breaks(before: int) -> int:
+            inside = 0 <= before < len(stretch) - 1
+            return self.transcript.breaks_between(*stretch[before : before + 2]) if inside else OTHER_TURN
+
+        first = place - (BEFORE and breaks(place - 1) == SAME_LINE)
+        last = place + (AFTER and breaks(place) == SAME_LINE)
+        for other in (place - 1, place + 1, place - 2, place + 2):
+            reachable = all(breaks(before) < OTHER_TURN for before in range(min(other, place), max(other, place)))
+            if reachable and _gain(covered[other], covered[first : last + 1].amax(0)) >= WORTH_ADDING:
+                first, last = min(first, other), max(last, other)
+        goes_on = self.transcript.string(*stretch[last]).rstrip().endswith(tuple(":?=([{"))
+        return slice(first, last + 1 + (goes_on and breaks(last) < OTHER_TURN))
+
+
+def _gain(covered: Tensor, held: Tensor) -> float:
+    return float((covered - held).clamp(min=0).sum())
 
 
 def joined(spans: list[Span], gap: int = 0) -> list[Span]:
@@ -193,5 +217,5 @@ def joined(spans: list[Span], gap: int = 0) -> list[Span]:
     return merged
 
 
-def _standardised(scores: np.ndarray) -> np.ndarray:
+def standardised(scores: np.ndarray) -> np.ndarray:
     return (scores - scores.mean()) / (scores.std() + 1e-9)

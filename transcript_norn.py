@@ -13,6 +13,8 @@ from transformers import initialization as init
 from .configuration_norn import NornConfig
 
 LONGEST_SENTENCE = 96  # tokens; a longer one is cut at a space or a comma
+SAME_LINE, NEXT_LINE, NEXT_PARAGRAPH, OTHER_TURN = range(4)  # how far apart two sentences stand
+SKIMMED_FROM = 8  # windows; the slots hold much of a shorter message
 ABBREVIATIONS = ("Mr", "Mrs", "Ms", "Dr", "St", "Prof", "No", "Jr", "vs", "e.g", "i.e", "[A-Z]")
 SENTENCE_END = re.compile(
     "".join(rf"(?<!\b{short})" for short in ABBREVIATIONS).encode()
@@ -127,12 +129,14 @@ class Transcript:
         return [span for span in spans if span.size > 0]
 
     def breaks_between(self, earlier: Span, later: Span) -> int:
-        """0 within a line, 1 at a line's end, 2 at a blank line, and 3 at a control token."""
         if self.controls.searchsorted(earlier.stop) < self.controls.searchsorted(later.start):
-            return 3
+            return OTHER_TURN
         before = self.spell(*earlier)
         gap = before[len(before.rstrip()) :] + self.spell(earlier.stop, later.start + 1)
-        return min(gap[: len(gap) - len(gap.lstrip())].count(b"\n"), 2)
+        breaks = min(gap[: len(gap) - len(gap.lstrip())].count(b"\n"), NEXT_PARAGRAPH)
+        # In hard-wrapped prose a sentence may end where its line does.
+        is_prose = before[:1].isalpha() or before[:1] in b' "'
+        return SAME_LINE if breaks == NEXT_LINE and is_prose and b"\n" in before.strip() else breaks
 
     def trimmed(self, start: int, stop: int) -> Span:
         while start < stop and not self.spell(start, start + 1).strip():
@@ -170,7 +174,7 @@ def skimmed_spans(transcript: Transcript, window: int) -> list[Span]:
     """
     spans = []
     edges = np.concatenate([[-1], transcript.controls, [len(transcript)]])
-    for index in np.flatnonzero(np.diff(edges) > 2 * window):
+    for index in np.flatnonzero(np.diff(edges) > SKIMMED_FROM * window):
         start, stop = int(edges[index]) + 1, int(edges[index + 1])
         ending = transcript.spell(stop - window // 2, stop)
         if (blank := ending.rstrip().rfind(b"\n\n")) >= 0:

@@ -12,6 +12,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(convert.convert)
+app.command()(convert.add_recall)
 app.command()(chat.chat)
 app.command()(push.push)
 app.command()(serve.serve)

@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from .chat import Files, MaxTokens, SamplingSeed, Temperature, Think, read_documents
+from .chat import Files, MaxTokens, SamplingSeed, Temperature, Think, read_documents, read_piped
 from .engine.events import DEFAULT_MAX_TOKENS, Settings
 from .options import Device, Dtype, FourBit, Model, Overwrite
 from .outputs import check_output, write_text
@@ -62,10 +62,10 @@ def duet(
     four_bit: FourBit = False,
 ) -> None:
     """Let an architect and a verifier work on a task until they agree. Exits with 3 if the rounds run out."""
-    documents = read_documents(files)
+    documents = read_documents(files) + read_piped(files)
     if not prompt.strip():
         raise ValueError("--prompt is empty")
-    check_output(transcript, overwrite)
+    check_output(transcript, overwrite, mark=rb'\A\{\n "model": .*\n "task": ')
 
     from .chat.terminal import attach_documents, notes, show
     from .engine.conversation import Conversation

@@ -9,8 +9,10 @@ from traceback import walk_tb
 
 EXTRAS = {
     "PIL": "vision",
+    "Stemmer": "eval",
     "accelerated_scan": "bench",
     "bitsandbytes": "nf4",
+    "bm25s": "eval",
     "datasets": "train",
     "fastapi": "serve",
     "fla": "bench",

@@ -1,12 +1,14 @@
 """Reads users' text and weights, and writes model folders, replacing only what Norn wrote."""
 
 import hashlib
+import io
 import json
 import re
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
@@ -14,16 +16,39 @@ from ..contents_norn import CARD, SETTINGS, WEIGHTS, is_paper, model_files
 from ..files_norn import locked, staged_folder
 from ..privacy_norn import public_settings
 
+STANDARD_INPUT = Path("-")
+LARGEST_DOCUMENT = 32 * 10**6  # bytes; about eight times what the default archive holds
 SEAL = re.compile(rb"\n<!-- written by Norn: ([0-9a-f ]*) -->\n")
 
 
+class Document(NamedTuple):
+    name: str
+    text: str  # without the blank lines around it
+    first_line: int = 1
+
+
 def read_text(path: Path) -> str:
+    return _decoded(path.read_bytes(), str(path))
+
+
+def read_document(path: Path) -> Document:
+    """A path of "-" is standard input."""
+    name = "standard input" if path == STANDARD_INPUT else str(path)
+    with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else path.open("rb") as file:
+        data = file.read(LARGEST_DOCUMENT + 1)
+    if len(data) > LARGEST_DOCUMENT:
+        raise ValueError(f"{name} is over the limit of {LARGEST_DOCUMENT // 10**6} MB for a document")
+    text = _decoded(data, name)
+    return Document(name, text.strip("\n"), len(text) - len(text.lstrip("\n")) + 1)
+
+
+def _decoded(data: bytes, name: str) -> str:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+        raise ValueError(f"{name} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
     if "\0" in text:
-        raise ValueError(f"{path} is not UTF-8 text (it has NUL bytes); save it as UTF-8")
+        raise ValueError(f"{name} is not UTF-8 text (it has NUL bytes); save it as UTF-8")
     return text
 
 

@@ -48,6 +48,7 @@ def _drawers() -> dict[str, tuple[str, Callable[[Any, Path], None]]]:
         "bench options": ("runs", plot_runs),
         "bench tasks": ("runs", plot_runs),
         "eval qa": ("summary", measures.plot_qa),
+        "eval questions": ("summary", measures.plot_questions),
         "eval reasoning": ("summary", plot_reasoning),
         "eval recall": ("summary", measures.plot_recall),
         "eval short": ("summary", measures.plot_short),

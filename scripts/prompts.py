@@ -8,7 +8,6 @@ from importlib.resources import files
 from itertools import groupby
 from typing import Any
 
-import torch
 from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
 
@@ -55,13 +54,6 @@ def try_render(tokenizer: Any, conversation: list[Message], **arguments: Any) ->
         return _render(tokenizer, conversation, **arguments)
     except ValueError:
         return None
-
-
-def pad_left(rows: list[list[int]], device: torch.device, pad: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
-    """Input ids and their attention mask."""
-    width = max(map(len, rows))
-    padded = torch.tensor([[-1] * (width - len(row)) + row for row in rows], device=device)
-    return padded.where(padded >= 0, pad), (padded >= 0).long()
 
 
 def encode_text(tokenizer: Any, text: str) -> list[int]:

@@ -142,7 +142,7 @@ def test_stored_replies_are_graded_again_and_other_questions_refused(run, tiny_f
 
 def test_a_server_gives_its_folders_replies_and_its_key_is_not_kept(run, tiny_folder, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    with serving.running(Access(api_key=KEY)) as served:
+    with serving.running(Access(api_keys=(KEY,))) as served:
         with pytest.raises(PermissionError, match="set NORN_API_KEY"):
             run(served.url)
         monkeypatch.setenv("NORN_API_KEY", KEY)

@@ -9,8 +9,9 @@ from typing import Any
 from ...cache_norn import NornCache
 from ..engine.conversation import Conversation
 from ..engine.events import Settings
+from ..files import Document
 from ..outputs import check_output
-from .terminal import attach_documents, attach_pictures, notes, show
+from .terminal import attach_documents, attach_pictures, notes, show, show_sources
 
 
 class StateFile:
@@ -31,10 +32,10 @@ class StateFile:
         if conversation.messages[: len(system)] != system:
             raise ValueError(f"{self.path} began with another system prompt; leave --system out, or start a new state")
 
-    def save(self, conversation: Conversation) -> None:
+    def save(self, conversation: Conversation, settings: Settings) -> None:
         if self.read_only:
             return
-        show(conversation.settle())
+        show(conversation.settle(settings))
         if self._current_version() not in (self._version, None):
             raise FileExistsError(f"{self.path} was changed by another program, so this turn was not saved in it")
         conversation.save(self.path)
@@ -50,22 +51,23 @@ class Session:
         if state:
             state.restore(conversation)
 
-    def read(self, documents: list[tuple[Path, str]], pictures: list[tuple[Path, Any]]) -> None:
+    def read(self, documents: list[Document], pictures: list[tuple[Path, Any]]) -> None:
         """With a state, the documents are saved before any question: reading them is the costly part."""
         before = self._unasked()
         attach_pictures(self.conversation, pictures)
         attach_documents(self.conversation, documents)
         if self.state and self._unasked() != before:
-            self.state.save(self.conversation)
+            self.state.save(self.conversation, self.settings)
 
     def _unasked(self) -> tuple[str, list[dict[str, str]]]:
         return self.conversation.attached, self.conversation.pictures
 
     def answer(self, question: str) -> None:
         with closing(self.conversation.ask(question, self.settings)) as events:
-            show(events)
+            done = show(events)
+        show_sources(self.conversation, done)
         if self.state:
-            self.state.save(self.conversation)
+            self.state.save(self.conversation, self.settings)
 
     def converse(self) -> None:
         """One question a line, until the input ends. At a terminal, Ctrl-C drops the turn in progress."""
@@ -76,7 +78,7 @@ class Session:
         with suppress(ImportError):  # gives input() line editing and history; Windows has its own
             import_module("readline")
         if any(self._unasked()):
-            show(self.conversation.settle())
+            show(self.conversation.settle(self.settings))
         notes.print("Ctrl-C stops an answer, and Ctrl-D leaves.")
         while True:
             try:

@@ -12,6 +12,7 @@ from rich.progress import Progress as ProgressBar
 
 from ..engine.conversation import Conversation
 from ..engine.events import Content, Done, Event, Progress, Reasoning
+from ..files import Document
 
 # A model can repeat a document's escape sequences, which a terminal would obey.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -31,13 +32,13 @@ def reading_bar() -> ProgressBar:
     )
 
 
-def attach_documents(conversation: Conversation, documents: list[tuple[Path, str]]) -> None:
+def attach_documents(conversation: Conversation, documents: list[Document]) -> None:
     """Several documents are told apart by their names. One that the conversation holds is not read again."""
-    for path, text in documents:
-        if conversation.holds(text):
-            notes.print(f"{printable(str(path))} has been read already.")
+    for document in documents:
+        if conversation.holds(document):
+            notes.print(f"{printable(document.name)} has been read already.")
         else:
-            conversation.attach(text if len(documents) == 1 else f"File: {path.name}\n\n{text}")
+            conversation.attach(document, titled=len(documents) > 1)
 
 
 def attach_pictures(conversation: Conversation, pictures: list[tuple[Path, Any]]) -> None:
@@ -46,7 +47,7 @@ def attach_pictures(conversation: Conversation, pictures: list[tuple[Path, Any]]
             notes.print(f"{printable(str(path))} has been seen already.")
 
 
-def show(events: Iterable[Event]) -> None:
+def show(events: Iterable[Event]) -> Done | None:
     last: Event | None = None
     with reading_bar() as bar:
         task = bar.add_task("", total=None)
@@ -67,3 +68,13 @@ def show(events: Iterable[Event]) -> None:
         print(flush=True)
         if last.finish_reason == "length":
             notes.print(f"The reply was cut at {len(last.tokens)} tokens; --max-tokens raises the limit.")
+    return last if isinstance(last, Done) else None
+
+
+def show_sources(conversation: Conversation, done: Done | None) -> None:
+    if done is None:
+        return
+    for where, text in conversation.citations(done):
+        notes.print(printable(f"  {where}: {' '.join(text.split())}"))
+    if done.dropped_tokens:
+        notes.print(f"The archive is full: the first {done.dropped_tokens:,} tokens can no longer be recalled.")

@@ -1,11 +1,17 @@
-"""`norn convert`."""
+"""`norn convert` and `norn add-recall`."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ..options import Device, Dtype, Overwrite, Seed
+from ..options import Device, Dtype, Model, Overwrite, Seed
+
+CALIBRATION_TOKENS = 18432
+
+ArchiveTokens = Annotated[
+    int | None, typer.Option(min=0, help="Latest tokens that can be recalled; 0 for none.", show_default="1048576")
+]
 
 
 def convert(
@@ -20,14 +26,16 @@ def convert(
     memory_type: Annotated[
         str | None, typer.Option(help="hrr, delta, rotation or unitary.", show_default="hrr, or that of --weights")
     ] = None,
+    archive_tokens: ArchiveTokens = None,
     divide_slots: Annotated[
-        bool,
-        typer.Option("--divide-slots", help="Divide the slots between layers by need: nearer the donor, less recall."),
-    ] = False,
+        bool | None, typer.Option(help="Divide the slots between layers by need.", show_default="divide-slots")
+    ] = None,
     text: Annotated[
         list[str] | None, typer.Option(help="Calibrate on this file, folder or data set. Repeatable.")
     ] = None,
-    calibration_tokens: Annotated[int, typer.Option(min=1, help="More fit better and take longer.")] = 32768,
+    calibration_tokens: Annotated[
+        int, typer.Option(min=1, help="More fit better and take longer.")
+    ] = CALIBRATION_TOKENS,
     weights: Annotated[
         Path | None, typer.Option(help="Take the added weights from this file, and fit nothing.")
     ] = None,
@@ -57,7 +65,7 @@ def convert(
         raise ValueError("--projector, --projector-size and --merge need --vision")
     if projector and shapes_projector:
         raise ValueError("a --projector file has its own sizes; leave --projector-size and --merge out")
-    if weights and divide_slots:
+    if weights and divide_slots is not None:
         raise ValueError("--divide-slots is measured while fitting, and a --weights file has its own division")
     check_weights_output(save_weights, out, overwrite)
     with claimed_model_folder(out, overwrite):
@@ -66,7 +74,29 @@ def convert(
         from .sizing import Sizes
         from .vision import VisionChoices
 
-        sizes = Sizes(window, slots, sinks, cache_budget, memory_type)
-        fitting = Fitting(text or [], calibration_tokens, divide_slots, seed, device, dtype, four_bit)
+        sizes = Sizes(window, slots, sinks, cache_budget, memory_type, archive_tokens)
+        fitting = Fitting(text or [], calibration_tokens, divide_slots is not False, seed, device, dtype, four_bit)
         sight = VisionChoices(vision, projector, projector_size, merge, seed) if vision else None
         run(donor, out, sizes, weights or fitting, sight, save_weights)
+
+
+def add_recall(
+    model: Model,
+    out: Annotated[Path, typer.Argument(help="The Norn repository to write.")],
+    archive_tokens: ArchiveTokens = None,
+    text: Annotated[
+        list[str] | None, typer.Option(help="Calibrate on this file, folder or data set. Repeatable.")
+    ] = None,
+    device: Device = "auto",
+    seed: Seed = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Give a Norn model an archive and holograms, or fit its holograms again. Its other weights stay as they are."""
+    from ..files import claimed_model_folder
+
+    if archive_tokens == 0:
+        raise ValueError("--archive-tokens 0 would add nothing")
+    with claimed_model_folder(out, overwrite):
+        from .upgrade import add_recall
+
+        add_recall(model, out, archive_tokens, text or [], CALIBRATION_TOKENS, device, seed)

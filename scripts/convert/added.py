@@ -19,7 +19,7 @@ FORMAT = "norn-added-weights-1"
 SETTINGS = ("sliding_window", "num_sinks", "num_slots", "scorer_size", "archive_tokens", "hologram_depth")
 SETTING_GROUPS = ("slot_", "memory_", "second_memory_", "adapter_")
 # What a file means by leaving these out.
-UNSTATED = {name: getattr(NornConfig, name) for name in ("archive_tokens", "slot_remarks", "slot_exact_share")}
+UNSTATED = {name: getattr(NornConfig, name) for name in ("archive_tokens", "slot_remarks")}
 
 
 class AddedWeights(NamedTuple):

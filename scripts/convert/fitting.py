@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from rich.console import Console
 from rich.progress import Progress as Bars
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from ...cache_norn import write_tensors
 from ...configuration_norn import NornConfig
+from ..devices import pick_device, pick_dtype
 from ..fit.calibration import build_calibration, read_texts
 from ..fit.layers import LayerFitter, Progress
-from ..fit.prose import count_steps, library_texts, write_prose
-from ..loading import load_model, pick_device, pick_dtype, speed_up
+from ..fit.prose import library_texts, write_prose
+from ..loading import load_model, speed_up
 from .added import AddedWeights
 from .donor import Donor
 
@@ -78,17 +79,15 @@ def fit(donor: Donor, config: NornConfig, tokenizer: Any, fitting: Fitting, chec
 
 
 def _own_prose(donor: Donor, tokenizer: Any, fitting: Fitting, bars: Bars) -> list[str]:
-    task = bars.add_task("The donor writes prose", total=count_steps(fitting.tokens))
-    prose = write_prose(
-        _load_writer(donor, fitting), tokenizer, fitting.tokens, fitting.seed, lambda: bars.advance(task)
-    )
+    prose = write_prose(_load_writer(donor, fitting), tokenizer, fitting.tokens, fitting.seed, bars)
     torch.cuda.empty_cache()
     return prose
 
 
 def _load_writer(donor: Donor, fitting: Fitting) -> Any:
-    dtype = "bfloat16" if fitting.dtype == "auto" and donor.num_parameters > FP32_PARAMETERS else fitting.dtype
     device = pick_device(fitting.device)
+    is_large_on_cpu = donor.num_parameters > FP32_PARAMETERS and device.type == "cpu"
+    dtype = "bfloat16" if fitting.dtype == "auto" and is_large_on_cpu else fitting.dtype
     if fitting.four_bit or device.type != "cuda":
         return speed_up(load_model(str(donor.folder), fitting.device, dtype, fitting.four_bit))
     # What does not fit on the GPU waits in RAM.
@@ -104,14 +103,12 @@ def _save_checkpoint(path: Path, job: str, input_ids: Tensor, progress: Progress
 
 
 def _load_checkpoint(path: Path, job: str) -> tuple[Tensor, Progress] | None:
-    """None if there is none for this job, or it cannot be read: the fit then starts again."""
-    try:
-        with safe_open(path, "pt") as file:
-            if (notes := file.metadata() or {}).get("job") != job:
-                return None
-            tensors = {name: tensor.clone() for name, tensor in file.get_tensors().items()}
-    except (FileNotFoundError, SafetensorError):
+    if not path.exists():
         return None
+    with safe_open(path, "pt") as file:
+        if (notes := file.metadata() or {}).get("job") != job:
+            return None
+        tensors = {name: tensor.clone() for name, tensor in file.get_tensors().items()}
     input_ids, (steps_done, needs, explained) = tensors.pop("input_ids"), json.loads(notes["progress"])
     added = {name: tensors.pop(name) for name in list(tensors) if name.startswith("model.")}
     return input_ids, Progress(steps_done, needs, explained, added, tensors)

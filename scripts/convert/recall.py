@@ -14,6 +14,8 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from ..prompts import control_tokens, encode_chat, encode_text
 
 ARCHIVE_TOKENS = 2**20
+# What stands around recalled text. Without it a small model is far more likely to make its answer up.
+PHRASES = {"heading": "Context:\n", "gap": "\n\n", "request": "Answer from the context, in its own words.\n\n"}
 TEXTS = ("Alpha", "Bravo", "Delta", "Omega")
 CALL = {"id": "a" * 9, "type": "function", "function": {"name": "clock", "arguments": {"zone": "UTC"}}}
 
@@ -39,7 +41,7 @@ def describe_vocabulary(tokenizer: Any) -> Vocabulary:
         "spelling_tokens": len(spelled),
         "spelling_bytes": len(tensors["text"]),
         "turn_markers": _turn_markers(tokenizer, spelled, controls),
-        "line_break_ids": [token for token in encode_text(tokenizer, "\n") if spelled[token] != b" "],
+        "recall_phrases": {name: encode_text(tokenizer, text) for name, text in PHRASES.items()},
     }
     return Vocabulary(settings, {f"model.spelling.{name}": tensor for name, tensor in tensors.items()})
 
@@ -93,7 +95,9 @@ def _turn_markers(tokenizer: Any, spelled: list[bytes], controls: set[int]) -> l
         starts = [place for place, token in enumerate(system[0]) if token == user_opening[0]]
         found += [("system", system[0][place:][: len(user_opening)], []) for place in starts[-1:]]
     for encode in encoders:  # the commands spell a tool's turn out for a template that does not know tools
-        exchange = gaps(encode, user, {**assistant, "tool_calls": [CALL]}, {"role": "tool", "tool_call_id": CALL["id"]}, assistant)
+        exchange = gaps(
+            encode, user, {**assistant, "tool_calls": [CALL]}, {"role": "tool", "tool_call_id": CALL["id"]}, assistant
+        )
         if len(exchange) >= 4 and assistant_closing and assistant_closing[0] in (before := exchange[-3]):
             opening = split(before[len(before) - 1 - before[::-1].index(assistant_closing[0]) :])[1]
             found.append(("tool", opening, exchange[-2][: _index_of(assistant_opening, exchange[-2])]))

@@ -4,7 +4,6 @@ import shutil
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
-from transformers import GenerationConfig
 
 from ...files_norn import locked
 from ..files import staged_model_folder
@@ -12,6 +11,7 @@ from .added import AddedWeights
 from .chat_format import make_generation_config, make_tokenizer, system_markers
 from .donor import Donor
 from .fitting import Fitting, fit
+from .recall import describe_vocabulary
 from .repository import write_repository
 from .sizing import Sizes, cache_bytes, make_config
 from .vision import VisionChoices, make_vision
@@ -27,9 +27,10 @@ def run(
 ) -> None:
     donor = Donor(name)
     tokenizer = make_tokenizer(donor)
-    generation = _generation_config(donor)
+    generation, vocabulary = make_generation_config(donor, tokenizer), describe_vocabulary(tokenizer)
     given = AddedWeights.load(weights, donor) if isinstance(weights, Path) else None
-    config = make_config(donor, sizes, given.notes["settings"] if given else {}, system_markers(tokenizer))
+    markers = system_markers(tokenizer) | vocabulary.settings
+    config = make_config(donor, sizes, given.notes["settings"] if given else {}, markers)
     vision = make_vision(sight, donor, tokenizer) if sight else None
     out = out.resolve()
     vision_bytes = sum(tensor.nbytes for tensor in vision.tensors.values()) if vision else 0
@@ -44,6 +45,10 @@ def run(
         added = given.for_config(config)
         if save_weights:
             added.save(save_weights)
+        if config.archive_tokens:
+            added = added._replace(tensors=added.tensors | vocabulary.tensors)
+        else:
+            config.update({name: getattr(type(config), name) for name in vocabulary.settings})
         with staged_model_folder(out) as folder:
             write_repository(folder, donor, config, generation, tokenizer, added, vision)
     except OSError as error:
@@ -55,19 +60,10 @@ def run(
     with locked(checkpoint):  # which also clears a half-written one
         checkpoint.unlink(missing_ok=True)
     print(
-        f"Wrote {out}: window {config.sliding_window}, {config.num_sinks} sinks, {config.num_slots} slots; "
-        f"the cache takes {cache_bytes(config) / 1e6:.1f} MB in bfloat16 at any length"
+        f"Wrote {out}: window {config.sliding_window}, {config.num_sinks} sinks, {config.num_slots} slots, "
+        f"an archive of {config.archive_tokens:,} tokens; "
+        f"the state takes at most {cache_bytes(config) / 1e6:.1f} MB in bfloat16"
     )
-
-
-def _generation_config(donor: Donor) -> GenerationConfig:
-    """Refuses now what could not be saved after the fit."""
-    generation = make_generation_config(donor)
-    try:
-        generation.validate(strict=True)
-    except ValueError as error:
-        raise ValueError(f"{donor.name} has generation settings that cannot be saved: {error}") from None
-    return generation
 
 
 def _check_checkpoint(path: Path) -> None:

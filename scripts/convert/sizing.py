@@ -14,8 +14,8 @@ from .donor import Donor
 from .recall import ARCHIVE_TOKENS, hologram_depth
 
 WINDOW, SLOTS, SINKS = 512, 512, 4
-SLOT_SPAN, SLOT_EXACT_SHARE = 7680, 0.5
-LAYERS_FOR_A_MEMORY = 8  # the memories stand in the first odd layers: deeper ones close almost none of the gap
+SLOT_SPAN = 7680
+LAYERS_FOR_A_MEMORY = 16  # the memories stand in the first odd layers: deeper ones close almost none of the gap
 MEMORY_SHARE = 0.1  # of one layer's share of the donor's parameters, at most
 MEMORY_COPIES = 8
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -43,7 +43,6 @@ def make_config(donor: Donor, sizes: Sizes, fitted_for: dict[str, Any], markers:
         "num_slots": SLOTS,
         "num_sinks": SINKS,
         "slot_span": SLOT_SPAN,
-        "slot_exact_share": SLOT_EXACT_SHARE,
         "slot_remarks": False,
         "archive_tokens": ARCHIVE_TOKENS,
         "hologram_depth": hologram_depth(layers),

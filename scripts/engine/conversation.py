@@ -4,17 +4,32 @@ import json
 from collections.abc import Generator, Iterator
 from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...cache_norn import NornCache
 from ...identity_norn import origin_of
+from ..files import Document
 from ..prompts import Message, shared_length, text_part
 from .events import Done, Event, Settings
 from .pictures import Prompt, encode_prompt, image_part, parts_of
 from .scheduler import Engine
 from .snapshots import Snapshot
+from .sources import locate_sources, message_text
 
 MERGE_MARGIN = 2  # tokens before a question that its first characters could still merge with
+
+
+class _Attachment(NamedTuple):
+    name: str
+    first_line: int
+    message: int
+    offset: int  # in that message's text
+    length: int
+
+
+class Citation(NamedTuple):
+    where: str
+    text: str
 
 
 class Conversation:
@@ -24,17 +39,34 @@ class Conversation:
         self.engine, self.think, self.processor = Engine(model, tokenizer), think, processor
         self.messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self.attached = ""  # documents that will open the next user message
+        self.documents: list[_Attachment] = []
         self.pictures: list[dict[str, str]] = []  # image parts, which will stand before them
         # Llama 3's template writes the date into the system turn; a new one would void everything read.
         self.date = date.today().strftime("%d %b %Y")
         self._settled = Prompt([])
 
-    def attach(self, document: str) -> None:
-        self.attached += f"{document}\n\n"
+    def attach(self, document: Document, titled: bool = False) -> None:
+        """`titled` puts its name before it, by which the model can tell it from others."""
+        self.attached += f"File: {Path(document.name).name}\n\n" if titled else ""
+        place = [len(self.messages), len(self.attached), len(document.text)]
+        self.documents.append(_Attachment(document.name, document.first_line, *place))
+        self.attached += f"{document.text}\n\n"
 
-    def holds(self, document: str) -> bool:
-        texts = [self.attached, *(part["text"] for part in self._user_parts() if part["type"] == "text")]
-        return any(f"\n\n{document}\n\n" in f"\n\n{text}" for text in texts)
+    def holds(self, document: Document) -> bool:
+        texts = [*map(message_text, self.messages), self.attached]
+        return any(texts[each.message][each.offset :][: each.length] == document.text for each in self.documents)
+
+    def citations(self, done: Done) -> list[Citation]:
+        """Where each source of the latest reply stands: a file and a line, or a message."""
+        texts, citations = [message_text(message) for message in self.messages], []
+        for source, place in zip(done.sources, locate_sources(self.engine.model, done, texts), strict=True):
+            where = "the prompt" if place is None else f"message {place.message + 1} ({source['role']})"
+            for each in self.documents if place else ():
+                if place and each.message == place.message and 0 <= place.offset - each.offset < each.length:
+                    lines_before = texts[place.message].count("\n", each.offset, place.offset)
+                    where = f"{each.name}:{each.first_line + lines_before}"
+            citations.append(Citation(where, source["text"]))
+        return citations
 
     def attach_picture(self, picture: Any) -> bool:
         """False, and nothing changes, if the conversation holds this picture already."""
@@ -52,11 +84,11 @@ class Conversation:
                 self.attached, self.pictures = "", []
             yield event
 
-    def settle(self) -> Iterator[Event]:
+    def settle(self, settings: Settings) -> Iterator[Event]:
         """Reads all that does not depend on the next question, so that only the question is left to read."""
         one, other = (self._encode(self._followed_by(question)) for question in ("a", "1"))
         shared = shared_length(one.ids, other.ids)
-        self._settled = one.head(max(shared - MERGE_MARGIN, 1))
+        self._settled = self.engine.with_skimming(one, settings).head(max(shared - MERGE_MARGIN, 1))
         snapshot = self.engine.snapshots.longest_prefix(self._settled.key())
         if snapshot is None or snapshot.length < len(self._settled.ids):
             yield from self.engine.generate(self._settled, Settings(max_tokens=0))
@@ -66,7 +98,8 @@ class Conversation:
         snapshot = self.engine.snapshots.longest_prefix(self._settled.key())
         assert snapshot is not None
         record = {"messages": self.messages, "attached": self.attached, "date": self.date, "read": snapshot[:2]}
-        snapshot.cache.save(path, {"conversation": json.dumps(record | {"pictures": self.pictures})})
+        record |= {"pictures": self.pictures, "documents": self.documents}
+        snapshot.cache.save(path, {"conversation": json.dumps(record)})
 
     def restore(self, path: Path, cache: NornCache) -> None:
         """Takes up the conversation in `cache`, which was loaded from `path`."""
@@ -78,6 +111,7 @@ class Conversation:
             case {"messages": list(messages), "attached": str(attached), "date": str(day), "read": [length, digest]}:
                 self.messages, self.attached, self.date = messages, attached, day
                 self.pictures = record.get("pictures", [])
+                self.documents = [_Attachment(*fields) for fields in record.get("documents", [])]
                 self.engine.snapshots.add(Snapshot(length, digest, cache))
             case _:
                 raise ValueError(f"{path} is a Norn state with no conversation in it; norn chat did not write it")

@@ -1,7 +1,10 @@
 """What a caller asks of the engine, and what it hears back."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from ...recall_norn import Source
 
 DEFAULT_MAX_TOKENS = 2048
 
@@ -27,6 +30,8 @@ class Settings:
     single_call: bool = False  # the reply ends with its first tool call
     continues: bool = False  # the prompt ends inside the answer
     raw: bool = False  # a plain continuation, with no reasoning or tool calls
+    recall: bool = True  # re-read what answers the question, if the model has an archive
+    skim: bool = True  # leave the middle of a long message to the archive alone
     trace: bool = False  # record each token's surprise
     owner: int = 0  # requests share snapshots only with those of the same owner
 
@@ -77,6 +82,8 @@ class Done:
     reading_seconds: float  # from submission to the first token
     writing_seconds: float
     surprise: list[float]  # of every token but the last, which the model has not read; empty unless traced
+    sources: list["Source"]  # what was re-read, by its place in `prompt`
+    dropped_tokens: int  # of the prompt's first, for which the archive had no room
 
     @property
     def content(self) -> str:

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from ...transcript_norn import Span
 from ..prompts import Message, encode_chat, text_part
 from .snapshots import as_array
 
+SKIMMED = 2**30  # a bit that no id has
 NO_VISION = "this model reads no pictures; `norn convert --vision` makes one that does"
 
 
@@ -23,10 +25,13 @@ class Picture(NamedTuple):
 class Prompt(NamedTuple):
     ids: list[int]
     pictures: tuple[Picture, ...] = ()
+    skimmed: tuple[Span, ...] | None = None  # None until the engine has decided
 
     def key(self) -> np.ndarray:
-        """The ids, with negative numbers drawn from each picture's pixels in place of its placeholders."""
+        """What a state depends on: the ids, which are skimmed, and numbers drawn from each picture's pixels."""
         key = as_array(self.ids)
+        for start, stop in self.skimmed or ():
+            key[start:stop] |= SKIMMED
         for start, stop, pixels in self.pictures:
             drawn = hashlib.shake_256(pixels.numpy().tobytes()).digest(key[start:stop].nbytes)
             key[start:stop] = np.frombuffer(drawn, "<i4") | np.int32(-(2**31))
@@ -38,7 +43,8 @@ class Prompt(NamedTuple):
 
     def head(self, length: int) -> "Prompt":
         length = self.cut_after(length)
-        return Prompt(self.ids[:length], tuple(picture for picture in self.pictures if picture.stop <= length))
+        pictures = tuple(picture for picture in self.pictures if picture.stop <= length)
+        return self._replace(ids=self.ids[:length], pictures=pictures)
 
     def pixels_between(self, start: int, stop: int) -> list[Tensor]:
         return [picture.pixels for picture in self.pictures if start <= picture.start < stop]

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from time import perf_counter
 from typing import Any
 
@@ -11,7 +12,9 @@ import torch
 from torch import Tensor
 
 from ...cache_norn import NornCache
+from ...recall_norn import Source, recall_rows, reread
 from ...trace_norn import trace_memory
+from ...transcript_norn import Transcript, skimmed_spans
 from ..prompts import end_tokens
 from .events import Done, Event, NotFiniteError, Progress, Settings
 from .pictures import Prompt
@@ -20,6 +23,7 @@ from .sampling import Sampler
 from .snapshots import Snapshot, Snapshots, as_array, digest_of, snapshot_places
 
 CPU_PIECE, GPU_PIECE = 256, 1024  # tokens of a prompt read in one call
+SKIMMED_PIECES = 8  # that take about as long as one that is read
 STEPS_BETWEEN_PIECES = 8  # that running replies get while a long prompt is read
 CPU = torch.device("cpu")
 
@@ -37,6 +41,7 @@ class Job:
             raise ValueError("the prompt is empty")
         if (vision := engine.model.get_decoder().vision) is not None:  # now, or it would fail the whole batch
             vision.check_count(prompt.ids.count(vision.image_token_id), len(prompt.pictures))
+        prompt = engine.with_skimming(prompt, settings)
         self.prompt, self.key, self.settings, self.emit = prompt, prompt.key(), settings, emit
         self.reply = Reply(engine.tokenizer, prompt.ids, settings, engine.end_tokens)
         self.sampler = Sampler(settings, engine.model.generation_config)
@@ -45,6 +50,7 @@ class Job:
         self.cache: NornCache | None = None  # while the prompt is read; afterwards the job is a row of the batch
         self.read = self.cached = 0
         self.surprise: list[float] = []
+        self.sources: list[Source] = []  # with any, its row of the batch holds more than the conversation
         self.submitted_at = self.first_token_at = perf_counter()
 
 
@@ -65,6 +71,14 @@ class Engine:
     @property
     def jobs(self) -> list[Job]:
         return [*self.writing, *self.reading, *self.waiting]
+
+    def with_skimming(self, prompt: Prompt, settings: Settings) -> Prompt:
+        """Decides what of a prompt is skimmed, unless that is decided. Any thread may call it."""
+        config, spelling = self.model.config, self.model.get_decoder().spelling
+        if prompt.skimmed is not None or spelling is None or settings.trace or not (settings.skim and settings.recall):
+            return prompt
+        spans = skimmed_spans(Transcript(as_array(prompt.ids), spelling, config), config.sliding_window)
+        return prompt._replace(skimmed=tuple(spans))
 
     def generate(self, prompt: Prompt, settings: Settings) -> Iterator[Event]:
         """Runs one job to its end, for callers that have the engine to themselves."""
@@ -131,13 +145,17 @@ class Engine:
 
     def _read_piece(self, job: Job) -> None:
         self._resume(job)  # another job may have read the same document meanwhile
+        spans = job.prompt.skimmed or ()
+        skims = any(start <= job.read < stop for start, stop in spans)
         # Pieces end on one grid wherever reading starts, so that a resumed run rounds as a cold one does.
-        grid = job.prompt.cut_after((job.read // self.piece + 1) * self.piece)
-        end = min(grid, len(job.key), *(place for place in job.places if place > job.read))
-        cache = job.cache = job.cache or NornCache()
-        logits = self._forward([job.prompt.ids[job.read : end]], cache, [job], job.prompt.pixels_between(job.read, end))
+        piece = self.piece * (SKIMMED_PIECES if skims else 1)
+        grid, edges = job.prompt.cut_after((job.read // piece + 1) * piece), chain(job.places, *spans)
+        end = min(grid, len(job.key), *(place for place in edges if place > job.read))
+        cache, ids = job.cache or NornCache(), job.prompt.ids[job.read : end]
+        job.cache = cache
+        logits = self._forward([ids], cache, [job], job.prompt.pixels_between(job.read, end), skims)
         _check_finite(logits[0])  # before a snapshot of this state is kept
-        self._read_ahead = self._read_ahead + end - job.read if self.writing else 0
+        self._read_ahead = self._read_ahead + len(ids) * self.piece // piece if self.writing else 0
         job.read = end
         job.emit(Progress(end, len(job.key)))
         only_reads = job.settings.max_tokens == 0
@@ -145,6 +163,8 @@ class Engine:
             self._keep(job, job.key[:end], cache.clone())
         if end < len(job.key):
             return
+        if job.settings.recall and not only_reads and (recalled := self._recall(job, cache)) is not None:
+            logits = recalled
         job.cache, job.first_token_at = None, perf_counter()
         if only_reads or self._write(job, logits[0]):
             self._finish(job)
@@ -153,6 +173,18 @@ class Engine:
             self.writing.append(job)
         self.reading.remove(job)
 
+    def _recall(self, job: Job, cache: NornCache) -> Tensor | None:
+        """The logits after re-reading, if there is anything to re-read."""
+        backbone = self.model.get_decoder()
+        [recollection] = recall_rows(backbone, cache)
+        if recollection is None:
+            return None
+        self._keep(job, job.key, cache.clone())  # the next turn goes on from here, and reads the reply again
+        job.sources = recollection.sources
+        logits = self.model.lm_head(reread(backbone, cache, [recollection]))[:, -1].to(CPU, torch.float32)
+        _check_finite(logits[0])
+        return logits
+
     def _write_tokens(self) -> None:
         logits = self._forward([job.reply.tokens[-1:] for job in self.writing], self._batch(), self.writing, [])
         running = []
@@ -160,14 +192,17 @@ class Engine:
             with self._failing_alone(job):
                 _check_finite(logits[row])
                 if self._write(job, logits[row]):
-                    read = np.concatenate([job.key, as_array(job.reply.tokens[:-1])])
-                    self._keep(job, read, self._batch().select([row]))
+                    if not job.sources:
+                        read = np.concatenate([job.key, as_array(job.reply.tokens[:-1])])
+                        self._keep(job, read, self._batch().select([row]))
                     self._finish(job)
                 else:
                     running.append(row)
         self._keep_rows(running)
 
-    def _forward(self, tokens: list[list[int]], cache: NornCache, jobs: list[Job], pictures: list[Tensor]) -> Tensor:
+    def _forward(
+        self, tokens: list[list[int]], cache: NornCache, jobs: list[Job], pictures: list[Tensor], skims: bool = False
+    ) -> Tensor:
         """Each row's next logits, in fp32 on the CPU."""
         ids = torch.tensor(tokens, device=self.model.device)
         pixel_values = torch.stack(pictures) if pictures else None
@@ -176,7 +211,8 @@ class Engine:
             for job, surprise in zip(jobs, outputs.surprise.tolist(), strict=True):
                 job.surprise += surprise if job.settings.trace else []
         else:
-            outputs = self.model(ids, cache=cache, logits_to_keep=1, pixel_values=pixel_values)
+            skimmed = torch.ones_like(ids, dtype=torch.bool) if skims else None
+            outputs = self.model(ids, cache=cache, logits_to_keep=1, pixel_values=pixel_values, skimmed=skimmed)
         return outputs.logits[:, -1].to(CPU, torch.float32)
 
     def _write(self, job: Job, logits: Tensor) -> bool:
@@ -196,6 +232,8 @@ class Engine:
                 reading_seconds=job.first_token_at - job.submitted_at,
                 writing_seconds=perf_counter() - job.first_token_at,
                 surprise=job.surprise,
+                sources=job.sources,
+                dropped_tokens=max(len(job.key) - capacity, 0) if (capacity := self.model.config.archive_tokens) else 0,
             )
         )
 

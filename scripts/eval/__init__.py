@@ -7,7 +7,7 @@ import typer
 
 from ..options import Device, Dtype, FourBit, Json, Model, Seed
 from ..reasoning import reasoning
-from .choices import ARMS, PRESSES, SWAPS, TASKS, case_counts, names, numbers
+from .choices import ARMS, PRESSES, QUESTION_ARMS, READERS, SWAPS, TASKS, case_counts, names, numbers
 
 if TYPE_CHECKING:
     from .arms import Arms
@@ -25,6 +25,7 @@ Kvpress = Annotated[
         exists=True, dir_okay=False, help=f"A Python that has kvpress. It adds the arms {', '.join(PRESSES)}."
     ),
 ]
+Skim = Annotated[bool, typer.Option(help="Skim the middle of a long document, as norn chat does.")]
 Text = Annotated[
     list[str] | None,
     typer.Option(help="A file, folder or datasets name; repeatable.", show_default="Python's language reference"),
@@ -42,6 +43,39 @@ def _load_arms(
     return Arms(Loading(model, donor, device, dtype, four_bit), arms)
 
 
+@app.command("questions")
+def questions_command(
+    model: Model,
+    data: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A data set with SQuAD's fields, or code, log, table or chat; repeatable.",
+            show_default="rajpurkar/squad",
+        ),
+    ] = None,
+    text: Text = None,
+    lengths: Annotated[str, typer.Option(help="Document lengths in tokens.")] = "32768",
+    questions: Annotated[int, typer.Option(min=1, help="Questions answered about each document.")] = 100,
+    searched: Annotated[int, typer.Option(min=1, help="Questions for the find- arms, which write no answer.")] = 400,
+    unrelated: Annotated[str | None, typer.Option(help="Also ask these, of a data set with ARC's fields.")] = None,
+    arms: Annotated[str, typer.Option("--arms", help=f"Some of {', '.join(QUESTION_ARMS)}.")] = ",".join(READERS),
+    skim: Skim = True,
+    donor: Donor = None,
+    batch_size: BatchSize = 16,
+    seed: Seed = 0,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    four_bit: FourBit = False,
+    json: Json = None,
+) -> None:
+    """Questions about what a long document says, beside the donor with the right paragraph and behind BM25."""
+    sizes = numbers("--lengths", lengths)
+    from .questions import Exam, run
+
+    exam = Exam(data or ["rajpurkar/squad"], text or [], sizes, questions, searched, unrelated, skim, seed, batch_size)
+    run(_load_arms(arms, QUESTION_ARMS, model, donor, device, dtype, four_bit), exam, json)
+
+
 @app.command("recall")
 def recall_command(
     model: Model,
@@ -53,6 +87,7 @@ def recall_command(
     ] = "one=4,four=1,lookalike=2,corrected=2,instruction=2",
     checkpoints: Annotated[str | None, typer.Option(help="Also ask at these lengths, of the facts so far.")] = None,
     arms: ArmNames = None,
+    skim: Skim = True,
     kvpress: Kvpress = None,
     donor: Donor = None,
     batch_size: BatchSize = 16,
@@ -68,6 +103,7 @@ def recall_command(
     from .recall import run
 
     loaded = _load_arms(arms, ARMS + PRESSES if kvpress else ARMS, model, donor, device, dtype, four_bit)
+    loaded.skim = skim
     run(loaded, text or [], sizes, stops, documents, counts, seed, batch_size, kvpress, json)
 
 
@@ -105,6 +141,7 @@ def qa_command(
     passages: Annotated[int, typer.Option(min=1, help="Paragraphs or stories in each document.")] = 4,
     gap: Annotated[int, typer.Option(min=0, help="Tokens of text after the last passage, at least.")] = 2000,
     arms: ArmNames = None,
+    skim: Skim = True,
     kvpress: Kvpress = None,
     donor: Donor = None,
     batch_size: BatchSize = 16,
@@ -118,6 +155,7 @@ def qa_command(
     from .qa import run
 
     loaded = _load_arms(arms, ARMS + PRESSES if kvpress else ARMS, model, donor, device, dtype, four_bit)
+    loaded.skim = skim
     run(loaded, data or ["rajpurkar/squad"], text or [], documents, passages, gap, seed, batch_size, kvpress, json)
 
 

@@ -1,12 +1,16 @@
 """Reads a document once, and answers many questions about it without letting one see another."""
 
+from itertools import takewhile
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from transformers import DynamicCache
 
 from ...cache_norn import NornCache
-from ..prompts import end_tokens, pad_left
+from ...inputs_norn import pad_left
+from ...recall_norn import skim_mask
+from ..prompts import end_tokens
 from .documents import Question
 from .scoring import ANSWER_TOKENS, reply_row
 
@@ -16,8 +20,11 @@ def empty_cache(model: Any) -> Any:
 
 
 @torch.no_grad()
-def read(model: Any, ids: list[int], cache: Any) -> None:
-    model(torch.tensor([ids], device=model.device), cache=cache, use_cache=True, logits_to_keep=1)
+def read(model: Any, ids: list[int], cache: Any, skim: bool = False) -> None:
+    tokens, skimming = torch.tensor([ids], device=model.device), {}
+    if skim and getattr(model.config, "archive_tokens", 0):
+        skimming["skimmed"] = skim_mask(model.get_decoder(), cache, tokens, None)
+    model(tokens, cache=cache, use_cache=True, logits_to_keep=1, **skimming)
 
 
 def ask(model: Any, tokenizer: Any, cache: Any, questions: list[Question], batch_size: int) -> list[dict[str, Any]]:
@@ -33,7 +40,9 @@ def ask(model: Any, tokenizer: Any, cache: Any, questions: list[Question], batch
 def generate(model: Any, cache: Any, prompts: list[list[int]], limit: int = ANSWER_TOKENS) -> list[list[int]]:
     """Greedy continuations of `cache` by each prompt, with no repetition penalty."""
     stops = end_tokens(model)
-    branches = _Copies(model, cache, len(prompts)) if isinstance(cache, NornCache) else _SharedPrefix(model, cache)
+    if isinstance(cache, NornCache):
+        return _generate_on_copies(model, cache, prompts, limit, stops)
+    branches = _SharedPrefix(model, cache)
     replies: list[list[int]] = [[] for _ in prompts]
     pending = dict(enumerate(prompts))
     for _ in range(limit):
@@ -46,19 +55,21 @@ def generate(model: Any, cache: Any, prompts: list[list[int]], limit: int = ANSW
     return replies
 
 
-class _Copies:
-    """Norn's cache is small, so each branch is a row of its own."""
-
-    def __init__(self, model: Any, cache: NornCache, count: int) -> None:
-        self.model, self.cache, self.branches = model, cache.select([0] * count), list(range(count))
-
-    def feed(self, tokens: dict[int, list[int]]) -> torch.Tensor:
-        """Continues the branches named and drops the rest. Returns their next logits, [branches, vocabulary]."""
-        if list(tokens) != self.branches:
-            self.cache = self.cache.select([self.branches.index(branch) for branch in tokens])
-            self.branches = list(tokens)
-        ids, mask = pad_left(list(tokens.values()), self.model.device)
-        return self.model(ids, mask, cache=self.cache, logits_to_keep=1).logits[:, -1]
+def _generate_on_copies(
+    model: Any, cache: NornCache, prompts: list[list[int]], limit: int, stops: set[int]
+) -> list[list[int]]:
+    """Norn's cache is small, so each prompt has a row of its own."""
+    ids, mask = pad_left(prompts, model.device)
+    written = model.generate(
+        ids,
+        attention_mask=F.pad(mask, (cache.get_seq_length(), 0), value=1),
+        cache=cache.select([0] * len(prompts)),
+        max_new_tokens=limit,
+        do_sample=False,
+        repetition_penalty=1.0,
+        pad_token_id=min(stops, default=0),
+    )
+    return [list(takewhile(lambda token: token not in stops, row)) for row in written[:, ids.shape[1] :].tolist()]
 
 
 class _SharedPrefix:

@@ -38,6 +38,7 @@ class Arms:
 
     def __init__(self, loading: Loading, chosen: Sequence[str]) -> None:
         self.loading = loading
+        self.skim = False  # whether documents that are asked about are skimmed, by the arms that have an archive
         norn = load_norn(loading.model, loading.device, loading.dtype, loading.four_bit)
         self._held: dict[tuple[str, bool], Any] = {("norn", loading.four_bit): norn}
         self.config, self.tokenizer = norn.config, load_tokenizer(loading.model)
@@ -59,7 +60,8 @@ class Arms:
 
         read(norn, [0], state := NornCache())
         self.cache_bytes = state.nbytes
-        self.equal_tokens = ceil(state.nbytes / token_bytes(norn))
+        # The archive is left out: it holds no keys or values.
+        self.equal_tokens = ceil(sum(tensor.nbytes for tensor in state.tensors().values()) / token_bytes(norn))
         self.window = min(max(self.equal_tokens - WINDOW_SINKS, 1), self.config.max_position_embeddings)
         self.identities = self._identities(norn)
 
@@ -94,7 +96,7 @@ class Arms:
             window = {"sliding_window": self.window, "num_sinks": WINDOW_SINKS, "slot_span": 0, "full_prefill": False}
             overrides: dict[str, dict[str, Any]] = {
                 "no-slots": {"num_slots": 0},
-                "window": {**window, "num_slots": 0, "memory_layers": [], "adapter_bank": False},
+                "window": {**window, "num_slots": 0, "memory_layers": [], "adapter_bank": False, "archive_tokens": 0},
             }
             source = self.donor if name == "donor" else self.loading.model
             self._held[key] = load_model(source, self.loading.device, self.dtype, key[1], **overrides.get(name, {}))

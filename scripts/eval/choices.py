@@ -5,6 +5,10 @@ from collections.abc import Sequence
 SWAPS = ("other-slots", "other-memory")
 ARMS = ("donor", "window", "norn", *SWAPS, "no-slots")
 PRESSES = ("kvzip", "expected-attention", "compactor", "keydiff")
+DONOR_READERS = ("no-document", "paragraph", "bm25")
+FINDERS = ("find-bm25", "find-holograms", "find-both")
+READERS = (*DONOR_READERS, "norn", "no-recall")
+QUESTION_ARMS = (*READERS, "holograms", "other-holograms", *FINDERS)
 KINDS = ("one", "four", "lookalike", "corrected", "instruction")
 TASKS = ("lambada", "piqa", "arc-easy")
 

@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from .choices import ARMS, PRESSES
+from ..outputs import save_figure
+from .choices import ARMS, FINDERS, PRESSES
 from .tables import Row, Tables, by_arm
 
 COLOURS = {arm: f"C{index}" for index, arm in enumerate(ARMS + PRESSES)}
+COLOURS |= {arm: f"C{index}" for index, arm in enumerate(("bm25", "paragraph", "norn", "no-recall", "holograms"))}
+COLOURS |= {"no-document": "0.6", "other-holograms": "C5"} | {arm: f"C{index}" for index, arm in enumerate(FINDERS)}
 DEPTH_BINS = 5
 PANELS_A_ROW = 3
 
@@ -34,6 +37,18 @@ def plot_recall(tables: Tables, path: Path) -> None:
     for panel, length, name in zip(panels[len(arms) :], lengths, names, strict=True):
         _bars(panel, [row for row in tables["by kind"] if (row["length"], row["document_length"]) == length], "kind")
         panel.set_title(f"{' '.join(name.split())} tokens")
+    _save(figure, path)
+
+
+def plot_questions(tables: Tables, path: Path) -> None:
+    """For each data set, right answers against length."""
+    rows = tables["answers"] or tables["found in 384 tokens"]
+    tasks = list(dict.fromkeys(row["task"] for row in rows))
+    figure, panels = _figure(len(tasks))
+    for panel, task in zip(panels, tasks, strict=True):
+        _lines(panel, [row for row in rows if row["task"] == task], "length", "accuracy")
+        panel.set(xlabel="tokens read", ylabel="share right", ylim=(0, None))
+        panel.set_title(task, parse_math=False)
     _save(figure, path)
 
 
@@ -75,7 +90,7 @@ def _save(figure: Figure, path: Path) -> None:
         name: mark for panel in figure.axes for mark, name in zip(*panel.get_legend_handles_labels(), strict=True)
     }
     figure.legend(legend.values(), legend.keys(), loc="outside right upper", frameon=False)
-    figure.savefig(path, dpi=110)
+    save_figure(figure, path, dpi=110)
 
 
 def _values(rows: list[Row], field: str) -> dict[str, Any]:

@@ -60,7 +60,7 @@ def _read_pair(arms: Arms, name: str, served: list[str], record: Record, pair: P
 
     def read_to(side: int, stop: int) -> None:
         if unread := pair[side].ids[caches[side].get_seq_length() : stop]:
-            read(model, unread, caches[side])
+            read(model, unread, caches[side], arms.skim)
 
     for stop in sorted({stop for document in pair for stop in document.stops}):
         for side, document in enumerate(pair):

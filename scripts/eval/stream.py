@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from ...cache_norn import NornCache
+from ..results import code_digest
 from .answers import ask, read
 from .arms import Arms
 from .choices import SWAPS
@@ -80,7 +81,10 @@ def follow(arms: Arms, name: str, served: list[str], stream: Stream, record: Rec
     if not unmeasured:
         return
     model, cache, other = arms.model(name), NornCache(), NornCache()
-    checkpoint, run = record.scratch() / f"{name}.safetensors", digest([record.settings, arms.identities[name]])
+    checkpoint, run = (
+        record.scratch() / f"{name}.safetensors",
+        digest([code_digest(), record.settings, arms.identities[name]]),
+    )
     if checkpoint.exists():
         saved = NornCache.load(checkpoint)
         if saved.extra["run"] == run and saved.get_seq_length() <= unmeasured[0] * stream.every:

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ...cache_norn import NornCache, write_tensors
+from ..results import code_digest
 from .arms import Arms
 from .choices import SWAPS
 from .documents import Corpus
@@ -78,7 +79,10 @@ def hidden_states(arms: Arms, model: Any, served: Sequence[str], pair: Pair) -> 
 
 def reference(arms: Arms, name: str, pair: Pair, record: Record) -> Tensor:
     """An unquantised model's hidden states, kept on disk so that new weights need no new reading by the donor."""
-    file = record.scratch() / f"{digest([arms.identities[name], pair.name, pair.starts, arms.dtype])}.safetensors"
+    file = (
+        record.scratch()
+        / f"{digest([record.identities[name], code_digest(), pair.name, pair.starts, arms.dtype])}.safetensors"
+    )
     if not file.exists():
         note(f"{name} as the reference, {pair.source}, {pair.name}")
         write_tensors(file, hidden_states(arms, arms.model(name, quantised=False), [name], pair), {})
@@ -107,6 +111,7 @@ def score(
                 for field, target in targets.items():
                     figures[field] = F.kl_div(own, target, reduction="batchmean", log_target=True)
                 place = {"case": f"{pair.name}/{side}/{start}", "source": pair.source, "position": start}
+                place["document"] = f"{pair.name}/{side}"
                 rows[arm].append(place | {field: round(figure.item(), 6) for field, figure in figures.items()})
     return rows
 

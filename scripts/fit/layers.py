@@ -132,9 +132,13 @@ class LayerFitter:
         if (memory := block.memory) is not None:
             memory.float()
             fade_in = start.new_ones(1, donor.shape[1], 1).float() if bounded.fade_in is None else bounded.fade_in
-            weight = donor.float().norm(dim=-1, keepdim=True).clamp(min=1e-6).reciprocal()  # later layers see directions
+            weight = (
+                donor.float().norm(dim=-1, keepdim=True).clamp(min=1e-6).reciprocal()
+            )  # later layers see directions
             gap = donor.float() - norn
-            progress.explained.append(fit_memory(memory, inputs.float(), gap, weight, fade_in[0], config.sliding_window))
+            progress.explained.append(
+                fit_memory(memory, inputs.float(), gap, weight, fade_in[0], config.sliding_window)
+            )
             norn += each_row(inputs.float(), lambda row: memory(row)[0] * fade_in)
             progress.added |= memory.cpu().state_dict(prefix=f"model.layers.{index}.memory.")
         for stream in (donor, norn):

@@ -3,14 +3,14 @@
 import inspect
 import random
 import textwrap
-from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
 import torch
+from rich.progress import Progress
 from transformers import GenerationConfig, StoppingCriteriaList
 
-from ..prompts import pad_left
+from ...inputs_norn import pad_left
 
 PASSAGE_TOKENS = 160
 PASSAGES = 6  # a text; they share its opening, so that later ones look back at earlier ones
@@ -45,17 +45,11 @@ def _plan(calibration_tokens: int) -> tuple[list[str], int]:
     return prompts, min(PASSAGE_TOKENS, max(8, wanted // len(prompts)))
 
 
-def count_steps(calibration_tokens: int) -> int:
-    prompts, length = _plan(calibration_tokens)
-    return -(-len(prompts) // BATCH) * length
-
-
 @torch.no_grad()
-def write_prose(
-    model: Any, tokenizer: Any, calibration_tokens: int, seed: int, on_step: Callable[[], None]
-) -> list[str]:
+def write_prose(model: Any, tokenizer: Any, calibration_tokens: int, seed: int, bars: Progress) -> list[str]:
     torch.manual_seed(seed)
     prompts, length = _plan(calibration_tokens)
+    task = bars.add_task("The model writes prose", total=-(-len(prompts) // BATCH) * length)
     rows, pad = tokenizer(prompts).input_ids, tokenizer.eos_token_id or 0
     settings = GenerationConfig(
         do_sample=True,
@@ -69,7 +63,7 @@ def write_prose(
     )
 
     def count_step(input_ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        on_step()
+        bars.advance(task)
         return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
     passages = []

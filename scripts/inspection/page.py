@@ -10,14 +10,18 @@ import numpy as np
 import torch
 from tokenizers.decoders import DecodeStream
 
+from ...archive_norn import PASSAGE, Archive
 from ...cache_norn import NornCache
 from ...modeling_norn import PREFILL_CHUNK
+from ...recall_norn import Source, recall, start_search
+from ...search_norn import standardised
 from ...trace_norn import memories_of, trace_memory
 from ..chat.terminal import reading_bar
-from ..prompts import encode_text
+from ..prompts import encode_chat, encode_text
 
 OVERVIEW_BARS = 160
 SHADES = 10
+LIT = (1.0, 5.0)  # deviations at which a passage starts to light up, and is brightest
 
 
 @dataclass
@@ -31,6 +35,9 @@ class Reading:
     window: int
     state_bytes: int
     memory_is_silent: bool
+    question: str | None
+    lit: np.ndarray | None  # how far the question's score for its passage stands above the mean, in deviations
+    sources: list[Source]
 
 
 class Span(NamedTuple):
@@ -38,17 +45,25 @@ class Span(NamedTuple):
     text: str
     kept_shade: int
     strength_shade: int
+    lit_shade: int
+    is_source: bool
     note: str
 
 
 @torch.no_grad()
-def read(model: Any, tokenizer: Any, text: str) -> Reading:
-    ids = tokenizer.encode("") + encode_text(tokenizer, text)  # the first is the start token, if there is one
+def read(model: Any, tokenizer: Any, text: str, question: str | None = None) -> Reading:
+    """With a question, the text is read as `norn chat` would read the two."""
+    if question is None:
+        ids = tokenizer.encode("") + encode_text(tokenizer, text)  # the first is the start token, if there is one
+    elif model.config.archive_tokens:
+        ids = encode_chat(tokenizer, [{"role": "user", "content": f"{text}\n\n{question.strip()}"}])
+    else:
+        raise ValueError("--prompt needs a model with an archive; `norn add-recall` gives it one")
     config, cache, traces = model.config, NornCache(), []
     with reading_bar() as bar:
         task = bar.add_task("", total=len(ids))
         for chunk in torch.tensor([ids], device=model.device).split(PREFILL_CHUNK, 1):
-            if config.memory_layers:
+            if config.memory_layers or config.archive_tokens:
                 traces.append(torch.cat(trace_memory(model, chunk, cache=cache)[:2]))
             else:
                 model(chunk, cache=cache, logits_to_keep=1)
@@ -61,8 +76,21 @@ def read(model: Any, tokenizer: Any, text: str) -> Reading:
         kept = held[held >= 0].bincount(minlength=len(ids)) / len(heads)
     stream = DecodeStream(skip_special_tokens=False)
     texts = [stream.step(tokenizer.backend_tokenizer, token) or "" for token in ids]
-    silent = bool(traces) and _memory_is_silent(model)
-    return Reading(texts, kept.numpy(), surprise, strength, config.sliding_window, cache.nbytes, silent)
+    silent = bool(traces) and not config.archive_tokens and _memory_is_silent(model)
+    recalled = _recalled(model.get_decoder(), cache.archives[0]) if question else (None, [])
+    return Reading(
+        texts, kept.numpy(), surprise, strength, config.sliding_window, cache.nbytes, silent, question, *recalled
+    )
+
+
+def _recalled(backbone: Any, archive: Archive) -> tuple[np.ndarray | None, list[Source]]:
+    if (search := start_search(backbone, archive)) is None:
+        return None, []
+    lit = np.zeros(archive.length)
+    pairs = standardised(search.hologram_scores())  # each is of a passage and the next
+    lit[archive.first :] = np.maximum(pairs, np.append(pairs[0], pairs[:-1])).repeat(PASSAGE)[: len(search.transcript)]
+    recollection = recall(backbone, archive)
+    return lit, recollection.sources if recollection else []
 
 
 def render(reading: Reading, title: str, model_name: str, threshold: float) -> str:
@@ -79,14 +107,18 @@ def render(reading: Reading, title: str, model_name: str, threshold: float) -> s
         scale = np.percentile(reading.strength, [2, 98])  # a few extreme tokens would wash out the rest
         darkness = np.interp(reading.strength, scale, [0, 1])
 
-    spans = []
+    spans, brightness = [], np.zeros(count) if reading.lit is None else np.interp(reading.lit, LIT, [0, 1])
     for position, text in enumerate(reading.texts):
         kept = reading.kept[position]
         note = "in the window" if position >= window_start else f"kept by {kept:.0%} of heads"
         if reading.surprise is not None and reading.strength is not None:
             note += f", surprise {reading.surprise[position]:.2f}, write {reading.strength[position]:.2f}"
+        if reading.lit is not None:
+            note += f", hologram {reading.lit[position]:+.1f}"
+        is_source = any(source["start"] <= position < source["end"] for source in reading.sources)
         if text:
-            spans.append(Span(position, text, _shade(kept), _shade(darkness[position]), note))
+            shades = _shade(kept), _shade(darkness[position]), _shade(brightness[position])
+            spans.append(Span(position, text, *shades, is_source, note))
 
     stretches = np.array_split(np.arange(count), min(count, OVERVIEW_BARS))
     template = jinja2.Template(files(__package__).joinpath("page.html").read_text(encoding="utf-8"), autoescape=True)
@@ -97,6 +129,9 @@ def render(reading: Reading, title: str, model_name: str, threshold: float) -> s
         scale=scale,
         memory_is_silent=reading.memory_is_silent,
         shades=SHADES,
+        question=reading.question,
+        sources=reading.sources,
+        lights=[] if reading.lit is None else [(stretch[0], brightness[stretch].max()) for stretch in stretches],
         bars=[(stretch[0], reading.kept[stretch].mean(), stretch[0] >= window_start) for stretch in stretches],
         older=[span for span in spans if span.position < window_start],
         recent=[span for span in spans if span.position >= window_start],

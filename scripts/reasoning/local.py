@@ -9,11 +9,12 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedConfig
 
 from ...identity_norn import weights_digest
+from ...inputs_norn import pad_left
 from ..eval.answers import empty_cache, generate, read
 from ..eval.record import digest
 from ..eval.tables import Row
 from ..loading import load_model, load_tokenizer, pick_device, speed_up
-from ..prompts import encode_chat, end_tokens, pad_left, shared_length
+from ..prompts import encode_chat, end_tokens, shared_length
 from .asking import Asking, Replies
 from .grading import Reply
 

@@ -11,6 +11,7 @@ from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BeforeValidator, Field
 
+from ...privacy_norn import public_donor
 from ..engine.events import DEFAULT_MAX_TOKENS, Content, Done, Part, Progress, Reasoning, Settings, ToolCall, text_of
 from ..engine.pictures import Prompt
 from .errors import ApiError
@@ -157,7 +158,7 @@ async def generate(run: Admitted) -> Response:
 def _summary(service: Service) -> Json:
     model, millions = service.model, service.model.num_parameters() / 1e6
     details = {
-        "parent_model": model.config.donor or "",
+        "parent_model": public_donor(model.config.donor) or "",
         "format": "safetensors",
         "family": "norn",
         "families": ["norn"],

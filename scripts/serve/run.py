@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
@@ -72,8 +73,9 @@ class Run:
                 raise ApiError(429, f"the server was busy for {patience:g} seconds; try again later") from None
             if isinstance(event, Exception):
                 raise event
-            if isinstance(event, Done) and self._body.memory:
-                self.report = await self._in_thread(self.service.memory_report, self._body, event)
+            if isinstance(event, Done):
+                report = partial(self.service.report, self._body, event)
+                self.report = await self._in_thread(report) if self._body.memory or event.sources else report()
             yield event
 
     async def result(self) -> Done:

@@ -17,6 +17,7 @@ from pydantic_core import from_json
 
 from ..engine.events import Settings
 from ..engine.pictures import Prompt, encode_prompt
+from ..engine.sources import message_text
 from ..prompts import encode_in_windows
 from .errors import ApiError
 from .json_size import JsonAllowance
@@ -123,6 +124,8 @@ class GenerationBody(Schema):
 
     model: str = ""
     thinking_budget: Annotated[int, Field(ge=0)] | None = None
+    recall: bool = True
+    skim: bool = True
     memory: bool = False
     surprise_threshold: Probability = 0.5
     logprobs: Annotated[Any, unsupported(NO_LOGPROBS)] = None
@@ -138,6 +141,12 @@ class GenerationBody(Schema):
     def conversation(self) -> list["Message"]:
         return []
 
+    def texts(self) -> list[str]:
+        """Those in which a source may stand."""
+        if isinstance(prompt := getattr(self, "prompt", None), str):
+            return [prompt]
+        return [message_text(message.for_template()) for message in self.conversation()]
+
     def picture_count(self) -> int:
         return sum(part["type"] == "image" for message in self.conversation() for part in message.parts())
 
@@ -146,7 +155,8 @@ class GenerationBody(Schema):
 
     def extensions(self) -> dict[str, Any]:
         share = THINKING_SHARES.get(self.effort(), Settings.thinking_share)
-        return {"thinking_share": share, "thinking_budget": self.thinking_budget, "trace": self.memory}
+        thinking = {"thinking_share": share, "thinking_budget": self.thinking_budget}
+        return thinking | {"recall": self.recall, "skim": self.skim, "trace": self.memory}
 
 
 class ImageUrl(Schema):

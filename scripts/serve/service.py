@@ -10,6 +10,7 @@ from fastapi import Depends, Request
 
 from ..engine.events import Done
 from ..engine.scheduler import Emit, Engine, Job
+from ..engine.sources import Place, locate_sources
 from ..prompts import TooManyTokensError
 from . import MB, Limits
 from .errors import ApiError
@@ -42,7 +43,7 @@ class Service:
     def make_job(self, body: GenerationBody, owner: int, emit: Emit) -> Job:
         settings = body.settings()
         settings = replace(settings, owner=owner, max_tokens=min(settings.max_tokens, self.limits.max_reply_tokens))
-        if body.memory and not self.model.config.memory_layers:
+        if body.memory and not (self.model.config.memory_layers or self.model.config.archive_tokens):
             raise ApiError(400, "this model has no memory layers", "memory")
         if (count := body.picture_count()) > self.limits.max_pictures:
             raise ApiError(413, f"{count} pictures are over the limit of {self.limits.max_pictures}", body.prompt_field)
@@ -56,8 +57,17 @@ class Service:
         except ValueError as error:
             raise ApiError(400, str(error), body.prompt_field) from None
 
-    def memory_report(self, body: GenerationBody, done: Done) -> dict[str, Any]:
-        """The response's `memory` field."""
+    def report(self, body: GenerationBody, done: Done) -> dict[str, Any]:
+        """The fields that Norn adds to a response."""
+        places = locate_sources(self.model, done, body.texts()) if done.sources else []
+        sources = [
+            {**source, **(place._asdict() if place else dict.fromkeys(Place._fields))}
+            for source, place in zip(done.sources, places, strict=True)
+        ]
+        dropped = {"archive_dropped_tokens": done.dropped_tokens} if done.dropped_tokens else {}
+        return {"sources": sources, **dropped, **(self._memory_report(body, done) if body.memory else {})}
+
+    def _memory_report(self, body: GenerationBody, done: Done) -> dict[str, Any]:
         read = (done.prompt + done.tokens)[: len(done.surprise)]
         texts = {token: self.tokenizer.decode([token]) for token in set(read)}
         report = {

@@ -17,7 +17,6 @@ from ..convert.donor import Donor
 from ..fit.calibration import build_calibration, read_texts
 from ..fit.layers import is_added
 from ..loading import load_model, load_norn, load_stored, load_tokenizer, speed_up
-from ..outputs import check_output
 from .run import Run, SegmentTrainer
 from .sequences import IGNORED
 
@@ -66,8 +65,6 @@ def distill(
     four_bit: bool,
     save_weights: Path | None,
 ) -> None:
-    if save_weights:
-        check_output(save_weights, run.overwrite)
     tokenizer, texts = load_tokenizer(name), read_texts(data, length)
     added = {"adapter_bank": True} if adapters else {}
     stored = load_stored(name, **added)

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ...configuration_norn import PRESETS, NornConfig
 from ...modeling_norn import NornForCausalLM
+from ..convert.chat_format import with_chat_format
 from ..data import read_documents
 from ..files import read_text
 from ..loading import check_types, load_config, load_tokenizer, naming_config
-from ..prompts import CHAT_TEMPLATE
 from .run import Run
 from .sequences import Packed, text_document, up_to
 
@@ -19,7 +19,7 @@ from .sequences import Packed, text_document, up_to
 def pretrain(run: Run, config_name: str, tokenizer_name: str, data: list[str], length: int) -> None:
     fields = _fields(config_name)
     tokenizer = load_tokenizer(tokenizer_name, alone=True)
-    tokenizer.chat_template = tokenizer.chat_template or CHAT_TEMPLATE
+    with_chat_format(tokenizer)
     config = _config(config_name, fields, tokenizer)
     documents = (text_document(tokenizer, text) for text in read_documents(data))
     dataset = Packed(up_to(documents, run.tokens(length)), length)
