@@ -66,7 +66,7 @@ def find_question(transcript: Transcript, window: int) -> Question | None:
     asker = next((index for index, (turn, _) in enumerate(earlier) if turn.marker.role == "user"), None)
     if asker is None or (asker and len(transcript) - earlier[asker][1].stop < window):
         return None  # a tool's result follows the question, and both are in the window
-    if (found := _question_in(transcript, earlier[asker][1])) is None:
+    if (found := _question_in(transcript, earlier[asker][1], window)) is None:
         return None
     asked, cue = found
     before = [
@@ -94,16 +94,18 @@ def _last_sentence(transcript: Transcript) -> Question | None:
     if not sentences:
         return None
     cue = next((span for span in reversed(sentences) if is_question(transcript, span)), sentences[-1])
-    return Question(Span(cue.start, len(transcript)), cue, False, [], None)
+    return Question(Span(cue.start, len(transcript)), cue, is_question(transcript, cue), [], None)
 
 
-def _question_in(transcript: Transcript, message: Span) -> tuple[Span, Span] | None:
+def _question_in(transcript: Transcript, message: Span, window: int) -> tuple[Span, Span] | None:
     """The asking part of a message, and its cue. One that stands in a short paragraph beats one that does not."""
-    if message.size <= SHORT_MESSAGE:
-        sentences = transcript.sentences(*message)
-        return (message, _cue_among(transcript, sentences) or message) if sentences else None
-    ending = _paragraphs(transcript, transcript.sentences(message.stop - SHORT_MESSAGE, message.stop))
-    opening = _paragraphs(transcript, transcript.sentences(message.start, message.start + SHORT_MESSAGE))
+    last = transcript.sentences(max(message.stop - SHORT_MESSAGE, message.start), message.stop)
+    if not last:
+        return None
+    if message.size <= min(SHORT_MESSAGE, window):
+        return message, _cue_among(transcript, last) or message
+    first = transcript.sentences(message.start, min(message.start + SHORT_MESSAGE, message.stop))
+    ending, opening = _paragraphs(transcript, last), _paragraphs(transcript, first)
     found = []
     for paragraphs, is_last in ((ending[::-1], True), (opening, False)):
         for rank, paragraph in enumerate(paragraphs):
@@ -117,8 +119,8 @@ def _question_in(transcript: Transcript, message: Span) -> tuple[Span, Span] | N
                 break
     if found:
         return max(found)[1:]
-    last = Span(ending[-1][0].start, message.stop) if len(ending) > 1 else message
-    return (last, last) if last.size <= SHORT_PARAGRAPH // 3 else None
+    closing = Span(ending[-1][0].start, message.stop)  # such as a few keywords, or a request in another language
+    return (closing, closing) if closing.size <= SHORT_PARAGRAPH // 3 or message.size <= SHORT_MESSAGE else None
 
 
 def _paragraphs(transcript: Transcript, sentences: list[Span]) -> list[list[Span]]:
@@ -160,7 +162,7 @@ def leans_back(text: str) -> bool:
     """Whether a question refers to what came before it, as "and how old was he?" does."""
     words = re.findall(r"[^\W\d_]+", text)
     names_someone = any(word[0].isupper() for word in words[1:] if word != "I") or bool(re.search(r"\d", text))
-    refers = bool(PRONOUNS & {word.lower() for word in words}) and not names_someone
+    refers = bool(PRONOUNS & {word.lower() for word in words}) and not names_someone and len(words_of(text)) <= 3
     return refers or bool(re.match(r"(?i)\W*(and|what about|how about)\b", text)) or not words_of(text)
 
 
@@ -170,7 +172,7 @@ def pattern_for(word: str) -> re.Pattern[bytes]:
         return re.compile(b"|".join(re.escape(form.encode().lower()) for form in (word, word.title(), word.upper())))
     stem, ending = word, ""
     if word.isalpha() and len(word) > 2:
-        stem = re.sub(r"(?<=...)(?:(?<=(.))\1)??(?:ing|ied|ed|ies|es|(?<!s)s|ly|e|y)$", "", word)
-        ending = "[a-z]{0,4}" if len(stem) > 4 else r"(?:[a-z]?(?:ing|ed)|i?es|s|e|y|ly)?"
+        stem = re.sub(r"(?<=...)(?:(?:(?<=(.))\1)?(?:ing|ed)|ie[sd]|es|(?<!s)s|ly|e|y)$", "", word)
+        ending = "[a-z]{0,4}" if len(stem) > 4 else f"{stem[-1]}?(?:ing|i?e[sd]?|s|l?y)?"
     stem, edge = re.escape(stem), "[0-9]" if word.isdigit() else "[a-z0-9]"
     return re.compile(f"{stem}(?<!{edge}{stem}){ending}(?!{edge})".encode())  # it starts with a literal, for speed

@@ -20,16 +20,18 @@ LOOKED_AT = 8  # pairs of passages
 MARGIN = 48  # tokens around them, so that their first and last sentences are whole
 COMMON, LEAST_RARITY = 4.0, 0.1  # a token's rarity is -ln of its frequency in the archive, less COMMON
 SATURATION = 1.2  # BM25's k1
-CONTEXT_WEIGHT = 0.5  # of what a question leans on
+SHORTEST_COUNTED = 2**15  # tokens; in a shorter archive, a word that stands once would seem common
+CONTEXT_WEIGHT, BORROWED_WORDS = 0.25, 2  # of the exchange that a question leans on
 IDENTIFIER_WEIGHT = 2.5  # of a word with a digit in it
 EXACT_WEIGHT = 0.75  # of a sentence's coverage; the rest is from its states
 REACHES = (0, 1, 3)  # a sentence scores the mean coverage of itself with so many neighbours on each side
 ASSISTANT_WEIGHT = 0.7  # an earlier reply echoes its question, right or wrong
-ENOUGH = 0.0  # the score below which nothing is recalled
+# Something is recalled if it has all of the question's words, or if its coverage times the improbability of the words
+# that it has reaches this. An improbability of 1 is that of a word which only one passage holds.
+ENOUGH = 0.55
 CLOSE = 0.85  # of the best score, for another sentence to be recalled with it
 MOST_SENTENCES = 3
 WORTH_ADDING, WORTH_FETCHING = 0.1, 0.25  # coverage that a neighbour must add; and a sentence from elsewhere
-BEFORE, AFTER = 1, 1
 
 
 class Cue(NamedTuple):
@@ -62,25 +64,34 @@ class Search:
 
     def _cue(self) -> Cue:
         transcript, question = self.transcript, self.question
-        parts = [(question.cue, 1.0)]
-        if leans_back(transcript.string(*question.cue)):
-            parts += [(span, CONTEXT_WEIGHT) for span in question.context]
+        context = question.context if leans_back(transcript.string(*question.cue)) else []
         ids = transcript.ids.clip(min=0)
-        counts, states, rarity, words = np.bincount(ids), [], [], {}
-        for span, weight in parts:
-            surprisal = -np.log(counts[ids[span.start : span.stop]] / max(len(ids), 2**15))
-            rarity.append(weight * (surprisal - COMMON).clip(min=LEAST_RARITY))
+        counts, states, rarity = np.bincount(ids), [], []
+        for span in (question.cue, *context):
+            surprisal = -np.log(counts[ids[span.start : span.stop]] / max(len(ids), SHORTEST_COUNTED))
+            rarity.append((surprisal - COMMON).clip(min=LEAST_RARITY) * (1 if span == question.cue else CONTEXT_WEIGHT))
             states.append(self._states(span))
-            words = dict.fromkeys(words_of(transcript.string(*span)), weight) | words
-        text, hits = transcript.text.lower(), []
-        for word in words:
+
+        text = transcript.text.lower()
+
+        def places_of(word: str) -> np.ndarray:
             offsets = np.array([match.start() for match in pattern_for(word).finditer(text)], np.int32)
             places = transcript.offsets.searchsorted(offsets, "right") - 1
-            hits.append(places[(places < question.asked.start) | (places >= question.asked.stop)])
-        holding = np.array([len(np.unique(places // PASSAGE)) for places in hits])
-        weights = [weight * (IDENTIFIER_WEIGHT if re.search(r"\d", word) else 1) for word, weight in words.items()]
-        idf = np.log1p((self.passages - holding + 0.5) / (holding + 0.5)) * np.array(weights)
-        return Cue(torch.cat(states), torch.from_numpy(np.concatenate(rarity)).float(), hits, idf)
+            for start, stop in (question.asked, *context):
+                places = places[(places < start) | (places >= stop)]
+            return places
+
+        hits = {word: places_of(word) for word in words_of(transcript.string(*question.cue))}
+        earlier = " ".join(transcript.string(*span) for span in context)
+        borrowed = {word: places for word in words_of(earlier) if word not in hits and len(places := places_of(word))}
+        names = set(map(str.lower, re.findall(r"(?<=\w )[A-Z]\w+", earlier)))
+        likeliest = sorted(borrowed, key=lambda word: (word not in names, len(borrowed[word])))[:BORROWED_WORDS]
+        hits |= {word: borrowed[word] for word in likeliest}
+
+        holding = np.array([len(np.unique(places // PASSAGE)) for places in hits.values()])
+        weights = np.array([IDENTIFIER_WEIGHT if re.search(r"\d", word) else 1 for word in hits])
+        idf = np.log1p((self.passages - holding + 0.5) / (holding + 0.5)) * weights
+        return Cue(torch.cat(states), torch.from_numpy(np.concatenate(rarity)).float(), list(hits.values()), idf)
 
     def hologram_scores(self) -> np.ndarray:
         """One for each passage together with the next."""
@@ -126,7 +137,7 @@ class Search:
     def best_sentences(self) -> list[Span]:
         """Best first, each with the neighbours that it needs. Empty if nothing covers enough of the question."""
         candidates = self.candidates()
-        if not candidates or candidates[0].score < ENOUGH:
+        if not candidates or not self._is_evidence(candidates[0]):
             return []
         best, chosen = candidates[0], candidates[:1]
         for each in candidates[1:]:
@@ -146,6 +157,17 @@ class Search:
         # The rest of the question may be answered far away, as by a table's header.
         gain, sentence = max((_gain(each.covered[each.place], held), each.sentence) for each in candidates)
         return [spans[0], sentence, *spans[1:]] if gain >= WORTH_FETCHING else spans
+
+    def _is_evidence(self, candidate: Candidate) -> bool:
+        """Re-reading a chance match would spoil the answer to a question about something else."""
+        coverage = candidate.score / self._trust(candidate.sentence)
+        if not self.exact_weight:
+            return coverage >= ENOUGH / 2
+        nearby = candidate.covered[max(candidate.place - 1, 0) : candidate.place + 2]
+        present = nearby[:, len(self.cue.rarity) :].any(0).numpy()
+        if present.all():
+            return self.question.is_explicit or len(present) > 1
+        return coverage * self.cue.idf[present].sum() / np.log1p(self.passages) >= ENOUGH
 
     def candidates(self) -> list[Candidate]:
         """Best first; of equals, the latest."""
@@ -193,8 +215,8 @@ class Search:
             inside = 0 <= before < len(stretch) - 1
             return self.transcript.breaks_between(*stretch[before : before + 2]) if inside else OTHER_TURN
 
-        first = place - (BEFORE and breaks(place - 1) == SAME_LINE)
-        last = place + (AFTER and breaks(place) == SAME_LINE)
+        first = place - (breaks(place - 1) == SAME_LINE)
+        last = place + (breaks(place) == SAME_LINE)
         for other in (place - 1, place + 1, place - 2, place + 2):
             reachable = all(breaks(before) < OTHER_TURN for before in range(min(other, place), max(other, place)))
             if reachable and _gain(covered[other], covered[first : last + 1].amax(0)) >= WORTH_ADDING:

@@ -15,6 +15,7 @@ from .configuration_norn import NornConfig
 LONGEST_SENTENCE = 96  # tokens; a longer one is cut at a space or a comma
 SAME_LINE, NEXT_LINE, NEXT_PARAGRAPH, OTHER_TURN = range(4)  # how far apart two sentences stand
 SKIMMED_FROM = 8  # windows; the slots hold much of a shorter message
+LONGEST_QUESTION = 1024  # tokens of a last paragraph that does not move the skimmed part
 ABBREVIATIONS = ("Mr", "Mrs", "Ms", "Dr", "St", "Prof", "No", "Jr", "vs", "e.g", "i.e", "[A-Z]")
 SENTENCE_END = re.compile(
     "".join(rf"(?<!\b{short})" for short in ABBREVIATIONS).encode()
@@ -176,7 +177,7 @@ def skimmed_spans(transcript: Transcript, window: int) -> list[Span]:
     edges = np.concatenate([[-1], transcript.controls, [len(transcript)]])
     for index in np.flatnonzero(np.diff(edges) > SKIMMED_FROM * window):
         start, stop = int(edges[index]) + 1, int(edges[index + 1])
-        ending = transcript.spell(stop - window // 2, stop)
+        ending = transcript.spell(max(stop - LONGEST_QUESTION, start), stop)
         if (blank := ending.rstrip().rfind(b"\n\n")) >= 0:
             stop = transcript.token_at(transcript.offsets[stop] - len(ending) + blank)
         spans.append(Span(start + window // 2, start + ((stop - start) // window - 1) * window))

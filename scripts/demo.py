@@ -1,66 +1,62 @@
-"""Reads Python's language reference with freshly drawn facts in it, and asks for them."""
+"""Reads Python's language reference, asks what it says, and prints each answer with its source."""
 
-import random
-import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Annotated
 
 import typer
-from rich.progress import track
 
-from ..cache_norn import NornCache
-from .eval.answers import ask, read
-from .eval.arms import token_bytes
-from .eval.documents import Corpus, Frame
-from .eval.facts import TYPES, Facts
+from .chat.terminal import show, show_sources
+from .engine.conversation import Conversation
+from .engine.events import Settings
+from .errors import plain_errors
+from .files import read_document
 from .loading import load_norn, load_tokenizer
 from .options import Device, Dtype, FourBit, Model
+from .outputs import write_text
 
-PIECE = 1024
+TOPICS = ("debugger", "formatstrings", "string-methods", "exceptions", "import", "specialnames")
+QUESTIONS = (
+    "What is the debugger's prompt?",
+    "Which file in the user's home directory does the debugger read?",
+    "What is the default precision of the presentation type 'f'?",
+    "How often do tab positions occur by default?",
+    "Which model of error handling does Python use?",
+)
 
 
 def demo(
     model: Model,
-    tokens: Annotated[int, typer.Option(min=1, help="How much to read.")] = 8192,
-    seed: Annotated[int | None, typer.Option(help="Repeats an earlier run's facts.", show_default="fresh")] = None,
+    out: Annotated[Path, typer.Option(help="Where the text is put, so that a source can be looked up.")] = Path(
+        "runs/python-reference.txt"
+    ),
     device: Device = "auto",
     dtype: Dtype = "auto",
     four_bit: FourBit = False,
 ) -> None:
-    """Read a long text in a fixed-size cache, and answer from far back in it."""
-    norn, tokenizer = load_norn(model, device, dtype, four_bit, only_generates=True), load_tokenizer(model)
-    seed = random.randrange(10**6) if seed is None else seed
-    rng, corpus, frame = random.Random(seed), Corpus(tokenizer, []), Frame(tokenizer)
-    facts, window = Facts(rng), norn.config.sliding_window
-    drawn = [facts.draw("one", type, (place + rng.random()) / len(TYPES)) for place, type in enumerate(TYPES)]
-    passages = [(fact.depth, fact.statement) for fact in drawn]
-    ids, ends = corpus.plant(frame.head, passages, tokens, rng.random(), clear=2 * window)
+    """Read a long text into a state of fixed size, and answer from what it says."""
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_text(out, "\n".join(topics[name] for name in TOPICS))
+    norn, settings = load_norn(model, device, dtype, four_bit, only_generates=True), Settings(48, temperature=0)
+    conversation = Conversation(norn, load_tokenizer(model))
+    conversation.attach(read_document(out))
+    unasked = conversation.attached
 
-    print(f"Reading {tokens:,} tokens of the {corpus.name} through a window of {window:,} (--seed {seed}), with:")
-    for fact, end in zip(drawn, ends, strict=True):
-        print(f"  at token {end:>7,}: {fact.statement}")
-    cache, started = NornCache(), time.perf_counter()
-    for start in track(range(0, tokens, PIECE), "Reading", transient=True):
-        read(norn, ids[start : start + PIECE], cache)
-    speed = int(cache.positions[0, 0]) / (time.perf_counter() - started)  # reading the count waits for a GPU
-
-    rows = ask(norn, tokenizer, cache, [facts.question(fact, frame) for fact in drawn], len(drawn))
-    for row in rows:
-        verdict = "right" if row["correct"] else f"wrong: it is {row['answer']}"
-        print(f"\n{row['question']}\n  {' '.join(row['reply'].split())}  [{verdict}]")
-    precision = str(norn.dtype).removeprefix("torch.")
-    print(f"\nRecalled  {sum(row['correct'] for row in rows)} of {len(rows)}")
-    print(f"Speed     {speed:,.0f} tokens a second, reading on {norn.device} in {precision}")
-    print(f"Cache     {cache.nbytes / 1e6:,.1f} MB, at any length")
-    print(f"Donor's   {tokens * token_bytes(norn) / 1e6:,.1f} MB for this text, and growing with each token")
+    started = time.perf_counter()
+    read = show(conversation.settle(settings))
+    assert read is not None
+    print(f"Read {len(read.prompt):,} tokens of {out} in {time.perf_counter() - started:.0f} s.")
+    for question in QUESTIONS:
+        conversation.messages, conversation.attached = [], unasked  # each is asked afresh
+        print(f"\n> {question}", flush=True)
+        show_sources(conversation, show(conversation.ask(question, settings)))
 
 
 def run_script(command: Callable[..., None]) -> None:
-    try:
+    with plain_errors():
         typer.run(command)
-    except (OSError, ValueError) as error:
-        sys.exit(f"norn: {error}")
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ EXTRAS = {
     "starlette": "serve",
     "triton": "kernels",
     "uvicorn": "serve",
+    "wonderwords": "eval",
 }
 CHECK_USERS_INPUT = ("norn", "__main__", "transformers", "huggingface_hub", "datasets", "accelerate", "peft", "lm_eval")
 

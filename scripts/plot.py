@@ -51,6 +51,7 @@ def _drawers() -> dict[str, tuple[str, Callable[[Any, Path], None]]]:
         "eval questions": ("summary", measures.plot_questions),
         "eval reasoning": ("summary", plot_reasoning),
         "eval recall": ("summary", measures.plot_recall),
+        "eval ruler": ("summary", measures.plot_ruler),
         "eval short": ("summary", measures.plot_short),
         "eval stream": ("summary", measures.plot_stream),
         "eval text": ("summary", measures.plot_text),

@@ -1,6 +1,8 @@
 import json
 import resource
 import signal
+from itertools import islice
+from pydoc_data.topics import topics
 
 import pytest
 import tiny
@@ -9,9 +11,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from typer.testing import CliRunner
 
+from norn.scorer_norn import SlotScorer
 from norn.scripts.cli import app
-from norn.scripts.convert import fitting, repository
-from norn.scripts.fit.layers import is_added
+from norn.scripts.convert import repository
+from norn.scripts.fit.layers import LayerFitter, is_added
+from norn.scripts.fit.slots import fit_scorer
 from norn.scripts.loading import load_model
 from norn.scripts.prompts import CHAT_TEMPLATE
 
@@ -71,36 +75,68 @@ def test_inside_the_window_the_demo_model_is_the_real_donor(demo_folder):
 
 
 @torch.no_grad()
-def test_fitting_brings_the_model_closer_to_its_donor_than_unfitted_weights(tiny_donor_folder, text, tmp_path):
+def test_the_fitted_memory_brings_the_model_closer_to_its_donor(tiny_donor_folder, text, tmp_path):
     convert(tiny_donor_folder, tmp_path, *QUICK[:4], "--calibration-tokens", "3000", "--text", text)
     model, donor = load_model(str(tmp_path), "cpu", "float32"), load_model(str(tiny_donor_folder), "cpu", "float32")
     ids = tiny.tokenizer()("Élodie rang bell 512. Nobody came, so she waited.\n" * 3, return_tensors="pt").input_ids
     fitted = tiny.relative_error(model(ids).logits, donor(ids).logits)
     model.model.layers[1].memory.out_proj.weight.zero_()
-    assert fitted < 0.98 * tiny.relative_error(model(ids).logits, donor(ids).logits)
+    without_memory = tiny.relative_error(model(ids).logits, donor(ids).logits)
+    assert fitted < 0.98 * without_memory
+
+
+@torch.no_grad()
+def test_the_demo_models_fitted_scorers_bring_it_closer_to_its_donor_than_unfitted_ones(demo_folder):
+    model = load_model(str(demo_folder), "cpu", sliding_window=128, num_slots=64, memory_layers=[], archive_tokens=0)
+    ids = AutoTokenizer.from_pretrained(model.config.donor)(topics["formatstrings"], return_tensors="pt").input_ids
+    ids = ids[:, :900]
+    expected = load_model(model.config.donor, "cpu")(ids, logits_to_keep=300).logits.float().log_softmax(-1)
+
+    def divergence():
+        own = model(ids, logits_to_keep=300).logits.float().log_softmax(-1)
+        return torch.nn.functional.kl_div(own[0], expected[0], reduction="batchmean", log_target=True)
+
+    fitted = divergence()
+    for layer in model.model.layers:
+        for buffer in layer.self_attn.scorer.buffers():
+            buffer.zero_()
+    assert fitted < 0.9 * divergence()
+
+
+def test_scorers_are_fitted_to_the_attention_that_a_token_gets():
+    torch.manual_seed(0)
+    config, x = tiny.model().config, torch.randn(8, 200, 64)
+    wanted = torch.stack([x[..., 0] > 1, x[..., 1] > 1], -1)
+    weights, _ = fit_scorer(config, x, wanted.float(), torch.device("cpu"))
+    scorer = SlotScorer(tiny.model(slot_remarks=False).config, 10**6)
+    scorer.load_state_dict(weights)
+    lifetimes = scorer(x)[0].mT.float()
+    for head in range(2):
+        assert lifetimes[..., head][wanted[..., head]].mean() > 1.5 * lifetimes[..., head][~wanted[..., head]].mean()
 
 
 def test_a_layer_whose_attention_changes_nothing_gets_the_fewest_slots(text, tmp_path):
     donor = tiny.donor()
     donor.model.layers[0].self_attn.o_proj.weight.data.zero_()
-    convert(tiny.save(donor, tmp_path / "donor"), tmp_path / "norn", *QUICK, "--text", text, "--divide-slots")
+    convert(tiny.save(donor, tmp_path / "donor"), tmp_path / "norn", *QUICK, "--text", text)
     assert load_model(str(tmp_path / "norn")).config.layer_slots == [3, 29]
 
 
-def test_an_interrupted_conversion_resumes_to_the_same_weights(tiny_donor_folder, text, tmp_path, monkeypatch):
+@pytest.mark.parametrize("steps", [1, 3])
+def test_an_interrupted_conversion_resumes_to_the_same_weights(steps, tiny_donor_folder, text, tmp_path, monkeypatch):
     arguments = [*QUICK, "--text", text, "--divide-slots"]
     convert(tiny_donor_folder, tmp_path / "whole", *arguments)
-    fit_layers = fitting.fit_layers
+    run = LayerFitter.run
 
     def interrupted(*args):
-        yield next(fit_layers(*args))
+        yield from islice(run(*args), steps)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(fitting, "fit_layers", interrupted)
+        patch.setattr(LayerFitter, "run", interrupted)
         assert convert(tiny_donor_folder, tmp_path / "cut", *arguments).exit_code
     assert not (tmp_path / "cut").exists()
-    assert "Resuming after layer 1" in convert(tiny_donor_folder, tmp_path / "cut", *arguments).output
+    assert f"Resuming after step {steps}" in convert(tiny_donor_folder, tmp_path / "cut", *arguments).output
     torch.testing.assert_close(weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=0)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["cut", "whole"]
 
@@ -129,6 +165,28 @@ def test_4bit_saves_the_donors_own_weights(tiny_donor_folder, tmp_path):
 def test_a_cache_budget_is_filled_and_not_passed(tiny_donor_folder, text, tmp_path):
     convert(tiny_donor_folder, tmp_path, "--cache-budget", "20kB", *QUICK[4:], "--text", text)
     assert 19_500 < load_model(str(tmp_path), "cpu", "bfloat16")(tiny.ids(99)).cache.nbytes <= 20_000
+    convert(tiny_donor_folder, tmp_path, "--cache-budget", "100kB", *QUICK[4:], "--text", text, "--overwrite")
+    model = load_model(str(tmp_path), "cpu", "bfloat16")
+    assert model.config.archive_tokens == 2048
+    assert 99_000 < model(tiny.ids(99)).cache.nbytes <= 100_000
+
+
+@torch.no_grad()
+def test_recall_is_added_to_a_fine_tuned_folder_whose_logits_stay_the_same(tiny_donor_folder, text, tmp_path):
+    convert(tiny_donor_folder, tmp_path / "plain", *QUICK, "--text", text, "--archive-tokens", "0")
+    tuned = load_model(str(tmp_path / "plain"), "cpu", "float32", format_version=2)
+    assert not any("holograms" in name or "spelling" in name for name in weights(tmp_path / "plain"))
+    tuned.model.layers[0].mlp.up_proj.weight.mul_(1.5)
+    tiny.save(tuned, tmp_path / "tuned")
+    arguments = ["add-recall", str(tmp_path / "tuned"), str(tmp_path / "recalling"), "--text", str(text)]
+    assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
+
+    model = load_model(str(tmp_path / "recalling"), "cpu", "float32")
+    assert (model.config.format_version, model.config.archive_tokens) == (3, 2**20)
+    assert torch.equal(model(tiny.ids(99)).logits, tuned(tiny.ids(99)).logits)
+    ids = tiny.tokenizer()(text.read_text("utf-8") + "Who rang bell 37?", return_tensors="pt").input_ids
+    [[source]] = model.generate(ids, max_new_tokens=1, return_dict_in_generate=True).sources
+    assert "Élodie rang bell 37." in source["text"]
 
 
 @pytest.mark.parametrize("template", [None, "{% for m in messages %}[{{ m.role }}] {{ m.content }}{% endfor %}"])

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from typer.testing import CliRunner
 
 from norn import NornCache
-from norn.scripts import demo
 from norn.scripts.eval import answers, app, quiz, stream, text
 from norn.scripts.eval.arms import token_bytes, with_memory_of, with_slots_of
 from norn.scripts.eval.choices import ARMS
@@ -58,7 +57,7 @@ def spy(monkeypatch, module, fail_at=None):
     """Lists the length of each reading, and can interrupt one as Ctrl-C would."""
     lengths = []
 
-    def read(model, ids, cache):
+    def read(model, ids, cache, *_):
         if len(lengths) == fail_at:
             raise InterruptedError
         lengths.append(len(ids))
@@ -275,16 +274,3 @@ def test_kvpress_answers_the_same_cases(run):
         [row["case"] for rows in result["readings"][arm].values() for row in rows] for arm in result["arms"]
     )
     assert donor == press and len(press) == 6
-
-
-def test_the_demo_draws_fresh_facts_and_reports_a_cache_that_does_not_grow(world, capsys):
-    outputs = []
-    for tokens in (600, 1200):
-        demo.demo(str(world / "norn"), tokens)
-        outputs.append(capsys.readouterr().out.splitlines())
-    facts, caches = ([[line for line in lines if mark in line] for lines in outputs] for mark in ("at token", "Cache"))
-    assert len(facts[0]) == 4 and not {line.split(":")[1] for line in facts[0]} >= {
-        line.split(":")[1] for line in facts[1]
-    }
-    assert caches[0] == caches[1] != []
-    assert "Recalled  0 of 4" in outputs[0]  # a random model must get no credit

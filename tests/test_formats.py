@@ -3,9 +3,10 @@
 `python tests/test_formats.py` writes the fixture of a new version. Those of earlier versions never change.
 """
 
+import json
 from pathlib import Path
 
-import options
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -17,32 +18,58 @@ from norn.configuration_norn import FORMAT_VERSION
 FIXTURES = Path(__file__).parent / "fixtures"
 SMALL = {"hidden_size": 16, "head_dim": 8, "intermediate_size": 16, "initializer_range": 0.3, "memory_head_dim": 8}
 KINDS = {
-    "hrr-delta": ("together", {"second_memory_type": "delta", "memory_feature_dim": 16, "slot_shares": [1, 2, 3, 4]}),
-    "verace": ("verace", {}),
+    "archive": {"archive_tokens": 1024, "slot_remarks": False, "slot_shares": [1, 2]},
 }
 
 
-@pytest.mark.parametrize("name", ["v1", "v2/hrr-delta", "v2/verace"])
+@pytest.mark.parametrize("name", ["v1", "v2/hrr-delta", "v2/verace", "v3/archive"])
 @torch.no_grad()
 def test_the_folder_and_the_state_give_their_recorded_logits(name):
     folder = FIXTURES / name
     model, recorded = NornForCausalLM.from_pretrained(folder / "model"), load_file(folder / "expected.safetensors")
     cache, ids = NornCache.load(folder / "state.safetensors"), recorded["ids"]
-    assert (model.config.format_version, cache.get_seq_length()) == (int(name[1]), 50)
-    assert tiny.relative_error(model(ids[:, 50:], cache=cache).logits, recorded["logits"]) < 1e-4
-    assert tiny.relative_error(model(ids).logits[:, 50:], recorded["logits"]) < 1e-4
+    read = ids.shape[1] - 10
+    assert (model.config.format_version, cache.get_seq_length()) == (int(name[1]), read)
+    assert tiny.relative_error(model(ids[:, read:], cache=cache).logits, recorded["logits"]) < 1e-4
+    assert tiny.relative_error(model(ids).logits[:, read:], recorded["logits"]) < 1e-4
+
+
+@torch.no_grad()
+def test_a_recorded_archive_has_the_tokens_and_holograms_that_are_written_today():
+    folder = FIXTURES / "v3/archive"
+    model, ids = NornForCausalLM.from_pretrained(folder / "model"), load_file(folder / "expected.safetensors")["ids"]
+    [recorded] = NornCache.load(folder / "state.safetensors").archives
+    [fresh] = model(ids[:, :-10], cache=NornCache()).cache.archives
+    assert recorded[:5] == fresh[:5]
+    bits = [np.unpackbits(np.frombuffer(b"".join(archive.holograms), np.uint8)) for archive in (recorded, fresh)]
+    assert len(bits[0]) == 8 * 8192 and (bits[0] == bits[1]).mean() > 0.999
+
+
+@pytest.mark.parametrize("name", ["v1", "v2/hrr-delta"])
+def test_generate_goes_on_from_a_state_that_does_not_know_its_tokens(name, tmp_path):
+    model = NornForCausalLM.from_pretrained(FIXTURES / name / "model")
+    ids = load_file(FIXTURES / name / "expected.safetensors")["ids"]
+    NornCache.load(FIXTURES / name / "state.safetensors").save(tmp_path / "again")
+    resumed = model.generate(ids, cache=NornCache.load(tmp_path / "again"), max_new_tokens=4, do_sample=False)
+    assert torch.equal(resumed, model.generate(ids, max_new_tokens=4, do_sample=False))
+
+
+@pytest.mark.parametrize(("fields", "version"), [({}, 1), ({"slot_shares": [1, 2]}, 2), ({"depth_buffer": True}, 2)])
+def test_an_old_folder_is_saved_under_the_version_that_it_needs(fields, version, tmp_path):
+    NornForCausalLM.from_pretrained(FIXTURES / "v1/model", **fields).save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == version
 
 
 @torch.no_grad()
 def write_fixture(kind):
-    folder, (option, fields) = FIXTURES / f"v{FORMAT_VERSION}" / kind, KINDS[kind]
+    folder = FIXTURES / f"v{FORMAT_VERSION}" / kind
     folder.mkdir(parents=True)
-    model, ids = options.model(option, **SMALL, **fields, name_or_path=kind), tiny.ids(60)
+    model, ids = tiny.recalling(**SMALL, **KINDS[kind], name_or_path=kind), tiny.ids(600)
     model.save_pretrained(folder / "model")
     for code in folder.glob("model/*.py"):  # it is today's code that must read the files
         code.unlink()
-    model(ids[:, :50]).cache.save(folder / "state.safetensors")
-    save_file({"ids": ids, "logits": model(ids).logits[:, 50:].contiguous()}, folder / "expected.safetensors")
+    model(ids[:, :-10], cache=NornCache()).cache.save(folder / "state.safetensors")
+    save_file({"ids": ids, "logits": model(ids).logits[:, -10:].contiguous()}, folder / "expected.safetensors")
 
 
 if __name__ == "__main__":

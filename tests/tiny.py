@@ -5,6 +5,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from norn import NornConfig, NornForCausalLM
+from norn.scripts.convert.recall import describe_vocabulary
 from norn.scripts.prompts import CHAT_TEMPLATE
 
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -30,6 +31,14 @@ def model(seed=0, **config):
     for name, buffer in norn.named_buffers():
         if ".scorer." in name:
             buffer.normal_(std=0.5)
+    return norn
+
+
+def recalling(seed=0, vocabulary=None, **config):
+    """With an archive. Its replies are noise, but it finds what a question's words point to."""
+    vocabulary = vocabulary or describe_vocabulary(tokenizer())
+    norn = model(seed, **{"archive_tokens": 8192, "hologram_depth": 1, **vocabulary.settings, **config})
+    norn.load_state_dict(vocabulary.tensors, strict=False)
     return norn
 
 

@@ -134,6 +134,34 @@ def time_server(
             write_results(json, results)
 
 
+@app.command("recall")
+def time_recall(
+    model: Model,
+    file: Annotated[Path, typer.Argument(help="A UTF-8 text, which is repeated as needed.", show_default=False)],
+    tokens: Annotated[int, typer.Option(min=1024, help="Of the document.")] = 2**20,
+    donor: Annotated[str | None, typer.Option(help="Its folder or Hub name.", show_default="the model's own")] = None,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    json: Json = None,
+) -> None:
+    """Skimming a long document, and the first token of an answer about it."""
+    from ..files import read_text
+    from ..loading import load_model, load_norn, load_tokenizer
+    from ..results import claimed_results, write_results
+    from .recall import run
+
+    with claimed_results(json, plotted=False):
+        text, norn = read_text(file), load_norn(model, device, dtype)
+        if not (norn.config.archive_tokens and (donor := donor or norn.config.donor)):
+            raise ValueError(f"{model} must have an archive, and a donor or --donor")
+        results = {}
+        for name, figures in run(norn, load_model(donor, device, dtype), load_tokenizer(model), text, tokens):
+            results[name] = figures
+            print(f"{name}: {figures}", flush=True)
+        if json:
+            write_results(json, results)
+
+
 @app.command("commands")
 def time_commands(
     model: Model,

@@ -7,7 +7,7 @@ import typer
 
 from ..options import Device, Dtype, Model, Overwrite, Seed
 
-CALIBRATION_TOKENS = 18432
+CALIBRATION_TOKENS = 27648
 
 ArchiveTokens = Annotated[
     int | None, typer.Option(min=0, help="Latest tokens that can be recalled; 0 for none.", show_default="1048576")

@@ -7,7 +7,7 @@ import typer
 
 from ..options import Device, Dtype, FourBit, Json, Model, Seed
 from ..reasoning import reasoning
-from .choices import ARMS, PRESSES, QUESTION_ARMS, READERS, SWAPS, TASKS, case_counts, names, numbers
+from .choices import ARMS, PRESSES, QUESTION_ARMS, READERS, RULER_TASKS, SWAPS, TASKS, case_counts, names, numbers
 
 if TYPE_CHECKING:
     from .arms import Arms
@@ -183,6 +183,30 @@ def short_command(
 
     loaded = _load_arms(arms, tuple(arm for arm in ARMS if arm not in SWAPS), model, donor, device, dtype, four_bit)
     run(loaded, chosen, limit, seed, batch_size, json)
+
+
+@app.command("ruler")
+def ruler_command(
+    model: Model,
+    tasks: Annotated[str, typer.Option(help="The tasks to run.")] = ",".join(RULER_TASKS),
+    lengths: Annotated[str, typer.Option(help="Prompt lengths in tokens. The donor reads 4096.")] = "32768",
+    samples: Annotated[int, typer.Option(min=1, max=500, help="Of each task and length.")] = 34,
+    arms: Annotated[str, typer.Option("--arms", help="Some of donor, norn.")] = "donor,norn",
+    skim: Skim = True,
+    donor: Donor = None,
+    batch_size: BatchSize = 4,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    four_bit: FourBit = False,
+    json: Json = None,
+) -> None:
+    """The RULER tasks that need no download, through lm-eval."""
+    chosen, sizes = names("--tasks", tasks, RULER_TASKS), numbers("--lengths", lengths)
+    from .ruler import run
+
+    loaded = _load_arms(arms, ("donor", "norn"), model, donor, device, dtype, four_bit)
+    loaded.skim = skim
+    run(loaded, chosen, sizes, samples, batch_size, json)
 
 
 @app.command("stream")

@@ -11,6 +11,7 @@ READERS = (*DONOR_READERS, "norn", "no-recall")
 QUESTION_ARMS = (*READERS, "holograms", "other-holograms", *FINDERS)
 KINDS = ("one", "four", "lookalike", "corrected", "instruction")
 TASKS = ("lambada", "piqa", "arc-easy")
+RULER_TASKS = ("niah_single_1", "niah_multikey_2", "niah_multikey_3", "vt", "cwe", "fwe")
 
 
 def names(option: str, text: str, known: Sequence[str]) -> list[str]:

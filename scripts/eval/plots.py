@@ -69,6 +69,11 @@ def plot_short(tables: Tables, path: Path) -> None:
     plot_qa({"by task": [{**row, "task": f"{row['task']} {row['metric']}"} for row in tables["by task"]]}, path)
 
 
+def plot_ruler(tables: Tables, path: Path) -> None:
+    rows = [{**row, "task": f"{row['task']} {row['length']}", "accuracy": row["score"]} for row in tables["by task"]]
+    plot_qa({"by task": rows}, path)
+
+
 def plot_stream(tables: Tables, path: Path) -> None:
     figure, (drift, memory, recall) = _figure(3)
     stops = [{**row, "resident": {"value": row["resident_bytes"] / 1e6}} for row in tables["by position"]]

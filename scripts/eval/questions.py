@@ -194,7 +194,7 @@ def run(arms: Arms, exam: Exam, path: Path | None) -> None:
     donor, identities = None, dict.fromkeys(arms.chosen, arms.identities["norn"])
     if readers := [arm for arm in arms.chosen if arm in DONOR_READERS]:
         arms.require_donor()
-        identities |= dict.fromkeys(readers, {"model": arms.donor, "donor_files": files_digest(arms.donor)})
+        identities |= {arm: {"model": arms.donor, "donor_files": files_digest(arms.donor)} for arm in readers}
         donor = speed_up(load_model(arms.donor, arms.loading.device, arms.dtype, arms.loading.four_bit))
     settings = {"measure": "questions", "seed": exam.seed, "skim": exam.skim, "dtype": arms.dtype}
     with open_record(path, settings | {"4bit": arms.loading.four_bit}, identities, summarise, plot_questions) as record:

@@ -9,8 +9,7 @@ from ...attention_norn import NornAttention
 QUERIES = 256  # of each sequence, from its last third
 OPENING = 8  # times the sinks: the first tokens draw attention, but a few slots hold them
 DILUTION = 0.75  # below 1, as the stream grows with depth and so dilutes an early layer's change
-SHARPNESS = 0.7  # a layer's slots grow as its need to this power
-FLOOR = 0.125  # of the mean, which even a layer with no need gets
+FLOOR = 0.06  # of the mean, which even a layer with no need gets
 
 
 def measure_need(attention: NornAttention, q: Tensor, k: Tensor, v: Tensor, whole: Tensor, stream: Tensor) -> float:
@@ -30,5 +29,5 @@ def measure_need(attention: NornAttention, q: Tensor, k: Tensor, v: Tensor, whol
 
 
 def shares_for(needs: list[float]) -> list[float]:
-    weights = torch.tensor(needs).clamp(min=1e-12) ** SHARPNESS
+    weights = torch.tensor(needs).clamp(min=1e-12)
     return [round(share, 3) for share in (FLOOR + (1 - FLOOR) * weights / weights.mean()).tolist()]

@@ -11,7 +11,7 @@ from ...configuration_norn import NornConfig
 QUERY_BLOCK = 128
 BATCH = 512
 SAMPLE = 4096  # tokens whose scores are kept, to scale the lifetimes once the layer's slots are known
-MEAN_LIFETIME = 4  # in multiples of the slots
+MEAN_LIFETIME = 12  # in multiples of the slots
 
 
 def attend_and_tally(q: Tensor, k: Tensor, v: Tensor, window: int) -> tuple[Tensor, Tensor]:
