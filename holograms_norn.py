@@ -2,10 +2,10 @@
 
 With x a token's whitened state after the model's first layers, and K, V two projections to spectra:
 
-    M        = sum over the passage of  strength_t * K(x_t) * V(x_t)
-    score(M) = sum over the question of  rarity_u * < sign(M), K(x_u) * V(x_u) >
+    M           = sum over the passage of  strength_t * K(x_t) * V(x_t)
+    score(M, u) = < sign(M), K(x_u) * V(x_u) >      for a token u of the question
 
-The score estimates the sum of squared cosines between the two texts' tokens, so it matches words in context.
+The score estimates the sum of u's squared cosines with the passage's tokens, so it matches words in context.
 Shapes: P passages, T tokens, F bins, R copies.
 """
 
@@ -21,7 +21,7 @@ from .precision_norn import without_autocast
 
 COPIES = 16
 BINS = HOLOGRAM_BYTES * 8 // (2 * COPIES)
-SCORED_AT_ONCE = 2048  # holograms
+BYTES_AT_ONCE = 32  # of every hologram, so that their table stays in the CPU's cache
 
 
 def superpose(key: Tensor, value: Tensor, strength: Tensor, copies: int) -> Tensor:
@@ -78,17 +78,18 @@ class Holograms(nn.Module):
         states = self.bind(_in_passages(x), _in_passages(self.gates(x)[1][:, None]).squeeze(2))
         return np.packbits((states > 0).cpu().numpy()).tobytes()
 
-    def score(self, holograms: bytes, x: Tensor, rarity: Tensor) -> np.ndarray:
-        """How strongly each hologram answers a question's tokens [T, hidden]."""
-        probe = self.bind(x[None], rarity[None].to(x))[0].cpu()
-        # What each of a byte's 256 values adds to the score, so that the bits need no unpacking.
+    def score(self, holograms: bytes, x: Tensor) -> Tensor:
+        """[holograms, T] on the CPU: how strongly each holds each of a question's tokens [T, hidden]."""
+        probes = self.bind(x[:, None], x.new_ones(len(x), 1)).cpu().T.reshape(HOLOGRAM_BYTES, 8, len(x))
+        # What each of a byte's 256 values adds to the scores, so that the bits need no unpacking.
         signs = torch.from_numpy(np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1)) * 2.0 - 1
-        worth = (probe.view(-1, 1, 8) * signs).sum(-1).view(-1, 1)
-        places = np.arange(HOLOGRAM_BYTES, dtype=np.int32) * 256
         stored = np.frombuffer(holograms, np.uint8).reshape(-1, HOLOGRAM_BYTES)
-        parts = (stored[start : start + SCORED_AT_ONCE] for start in range(0, len(stored), SCORED_AT_ONCE))
-        scores = [F.embedding_bag(torch.from_numpy(part + places), worth, mode="sum") for part in parts]
-        return torch.cat(scores).flatten().numpy()
+        places, scores = np.arange(BYTES_AT_ONCE, dtype=np.int32) * 256, torch.zeros(len(stored), len(x))
+        for start in range(0, HOLOGRAM_BYTES, BYTES_AT_ONCE):
+            part = slice(start, start + BYTES_AT_ONCE)
+            worth = (signs @ probes[part]).flatten(0, 1).float()
+            scores += F.embedding_bag(torch.from_numpy(stored[:, part] + places), worth, mode="sum")
+        return scores
 
 
 def _in_passages(x: Tensor) -> Tensor:

@@ -27,6 +27,23 @@ FUNCTION_WORDS = PRONOUNS | _words(
     "i me my we our us you your many much any some all very just also please tell give say question q answer according "
     "mentioned provided above following given text document passage article file book story paper report"
 )
+IRREGULAR_FORMS = {
+    form: group.split("/")
+    for group in _words(
+        "become/became begin/began/begun bite/bit/bitten blow/blew/blown break/broke/broken bring/brought build/built "
+        "buy/bought catch/caught choose/chose/chosen come/came dig/dug draw/drew/drawn drink/drank/drunk "
+        "drive/drove/driven eat/ate/eaten fall/fell/fallen feed/fed feel/felt fight/fought find/found flee/fled "
+        "fly/flew/flown forget/forgot/forgotten get/got give/gave/given go/went/gone grow/grew/grown hang/hung "
+        "hear/heard hide/hid/hidden hold/held keep/kept know/knew/known lead/led leave/left lend/lent lose/lost "
+        "make/made mean/meant meet/met pay/paid ride/rode/ridden ring/rang/rung rise/rose/risen run/ran see/saw/seen "
+        "seek/sought sell/sold send/sent shake/shook shoot/shot sing/sang/sung sink/sank/sunk sit/sat sleep/slept "
+        "speak/spoke/spoken spend/spent stand/stood steal/stole/stolen strike/struck swim/swam take/took/taken "
+        "teach/taught think/thought throw/threw/thrown wake/woke wear/wore/worn weep/wept win/won write/wrote/written "
+        "child/children man/men woman/women foot/feet mouse/mice wife/wives"
+    )
+    for form in group.split("/")
+}
+IDENTIFIER = re.compile(r"\w*(?:\d|\w_\w|[A-Z]{3}|[a-z][A-Z])\w*")
 SUMMARY = re.compile(r"(?i)summar|overview|synopsis|gist|recap|tl;?dr|r[eé]sum|riassu|zusammenf|总结|要約|\babout\W*$")
 SUMMARY_WORDS = _words(
     "main key points ideas topics themes brief briefly short write whole entire conversation chat so far read few one "
@@ -73,13 +90,8 @@ def find_question(transcript: Transcript, window: int) -> Question | None:
         Span(max(text.start, text.stop - SHORT_PARAGRAPH // 2), text.stop) for _, text in earlier[asker + 1 :][:2]
     ]
     context = [Span(asked.start, cue.start), *before]
-    return Question(
-        asked,
-        cue,
-        _cue_among(transcript, [cue]) is not None,
-        [span for span in context if span.size > 0],
-        reply.opens_at,
-    )
+    is_explicit = _cue_among(transcript, [cue]) is not None
+    return Question(asked, cue, is_explicit, [span for span in context if span.size > 0], reply.opens_at)
 
 
 def _text_of(transcript: Transcript, start: int, stop: int) -> Span:
@@ -166,13 +178,24 @@ def leans_back(text: str) -> bool:
     return refers or bool(re.match(r"(?i)\W*(and|what about|how about)\b", text)) or not words_of(text)
 
 
-def pattern_for(word: str) -> re.Pattern[bytes]:
-    """Finds a word, and its other inflections, in UTF-8 whose ASCII letters are lower case."""
-    if not word.isascii():
-        return re.compile(b"|".join(re.escape(form.encode().lower()) for form in (word, word.title(), word.upper())))
+def is_identifier(word: str, text: str) -> bool:
+    """Whether `text` spells it as a number, a code or a program's name, which no other word can stand for."""
+    return bool(IDENTIFIER.search(word)) or word in map(str.lower, IDENTIFIER.findall(text))
+
+
+def offsets_of(word: str, text: bytes) -> list[int]:
+    """Where a word stands, in any inflection, in UTF-8 whose ASCII letters are lower case."""
+    if word.isascii():
+        patterns = {_pattern_for(form) for form in IRREGULAR_FORMS.get(word, [word])}
+    else:
+        patterns = {re.escape(form.encode().lower()) for form in (word, word.title(), word.upper())}
+    return sorted({match.start() for pattern in patterns for match in re.finditer(pattern, text)})
+
+
+def _pattern_for(word: str) -> bytes:
     stem, ending = word, ""
     if word.isalpha() and len(word) > 2:
         stem = re.sub(r"(?<=...)(?:(?:(?<=(.))\1)?(?:ing|ed)|ie[sd]|es|(?<!s)s|ly|e|y)$", "", word)
         ending = "[a-z]{0,4}" if len(stem) > 4 else f"{stem[-1]}?(?:ing|i?e[sd]?|s|l?y)?"
     stem, edge = re.escape(stem), "[0-9]" if word.isdigit() else "[a-z0-9]"
-    return re.compile(f"{stem}(?<!{edge}{stem}){ending}(?!{edge})".encode())  # it starts with a literal, for speed
+    return f"{stem}(?<!{edge}{stem}){ending}(?!{edge})".encode()  # it starts with a literal, which is found fast

@@ -13,16 +13,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .archive_norn import PAGE, PASSAGE, Archive
-from .question_norn import Question, is_question, leans_back, pattern_for, words_of
+from .question_norn import Question, is_identifier, is_question, leans_back, offsets_of, words_of
 from .transcript_norn import OTHER_TURN, SAME_LINE, Span, Transcript
 
+PROBES = 16  # of a question's rarest tokens, with which the holograms are read
 LOOKED_AT = 8  # pairs of passages
 MARGIN = 48  # tokens around them, so that their first and last sentences are whole
 COMMON, LEAST_RARITY = 4.0, 0.1  # a token's rarity is -ln of its frequency in the archive, less COMMON
 SATURATION = 1.2  # BM25's k1
 SHORTEST_COUNTED = 2**15  # tokens; in a shorter archive, a word that stands once would seem common
 CONTEXT_WEIGHT, BORROWED_WORDS = 0.25, 2  # of the exchange that a question leans on
-IDENTIFIER_WEIGHT = 2.5  # of a word with a digit in it
+IDENTIFIER_WEIGHT = 2.5
 EXACT_WEIGHT = 0.75  # of a sentence's coverage; the rest is from its states
 REACHES = (0, 1, 3)  # a sentence scores the mean coverage of itself with so many neighbours on each side
 ASSISTANT_WEIGHT = 0.7  # an earlier reply echoes its question, right or wrong
@@ -69,13 +70,14 @@ class Search:
         counts, states, rarity = np.bincount(ids), [], []
         for span in (question.cue, *context):
             surprisal = -np.log(counts[ids[span.start : span.stop]] / max(len(ids), SHORTEST_COUNTED))
+            surprisal[[not words_of(transcript.string(place, place + 1)) for place in range(*span)]] = 0
             rarity.append((surprisal - COMMON).clip(min=LEAST_RARITY) * (1 if span == question.cue else CONTEXT_WEIGHT))
             states.append(self._states(span))
 
         text = transcript.text.lower()
 
         def places_of(word: str) -> np.ndarray:
-            offsets = np.array([match.start() for match in pattern_for(word).finditer(text)], np.int32)
+            offsets = np.array(offsets_of(word, text), np.int32)
             places = transcript.offsets.searchsorted(offsets, "right") - 1
             for start, stop in (question.asked, *context):
                 places = places[(places < start) | (places >= stop)]
@@ -89,7 +91,9 @@ class Search:
         hits |= {word: borrowed[word] for word in likeliest}
 
         holding = np.array([len(np.unique(places // PASSAGE)) for places in hits.values()])
-        weights = np.array([IDENTIFIER_WEIGHT if re.search(r"\d", word) else 1 for word in hits])
+        weights = np.array(
+            [IDENTIFIER_WEIGHT if is_identifier(word, transcript.string(*question.cue)) else 1 for word in hits]
+        )
         idf = np.log1p((self.passages - holding + 0.5) / (holding + 0.5)) * weights
         return Cue(torch.cat(states), torch.from_numpy(np.concatenate(rarity)).float(), list(hits.values()), idf)
 
@@ -97,8 +101,11 @@ class Search:
         """One for each passage together with the next."""
         holograms, tail = self.archive.holograms, self.transcript.ids[len(self.archive.holograms) * PAGE :]
         unfinished = self.backbone.write_holograms(tail) if len(tail) else b""
-        scores = self.backbone.holograms.score(b"".join((*holograms, unfinished)), self.cue.states, self.cue.rarity)
-        return scores + np.append(scores[1:], scores.mean())
+        rarity, rarest = self.cue.rarity.topk(min(PROBES, len(self.cue.rarity)))
+        held = self.backbone.holograms.score(b"".join((*holograms, unfinished)), self.cue.states[rarest])
+        # A token counts once for the two, and only by as much as it stands out there.
+        held = ((held - held.mean(0)) / (held.std(0, correction=0) + 1e-9)).clamp(min=0)
+        return (torch.maximum(held, F.pad(held[1:], (0, 0, 0, 1))) @ rarity).numpy()
 
     def exact_scores(self) -> np.ndarray:
         """BM25, likewise."""

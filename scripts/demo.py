@@ -21,7 +21,7 @@ TOPICS = ("debugger", "formatstrings", "string-methods", "exceptions", "import",
 QUESTIONS = (
     "What is the debugger's prompt?",
     "Which file in the user's home directory does the debugger read?",
-    "What is the default precision of the presentation type 'f'?",
+    "Which option uses a comma for a thousands separator?",
     "How often do tab positions occur by default?",
     "Which model of error handling does Python use?",
 )

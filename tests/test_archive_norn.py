@@ -39,7 +39,7 @@ def test_a_few_of_a_passages_tokens_light_up_its_hologram_alone(model):
     holograms = backbone.holograms.write(x)
     for passage in range(8):
         cue = x[passage * 64 + 10 :][:24]
-        assert backbone.holograms.score(holograms, cue, torch.ones(24)).argmax() == passage
+        assert backbone.holograms.score(holograms, cue).sum(1).argmax() == passage
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -11,7 +11,7 @@ from transformers import GenerationConfig, pipeline
 
 from norn import NornCache
 from norn.archive_norn import Archive
-from norn.question_norn import pattern_for, wants_summary
+from norn.question_norn import offsets_of, wants_summary
 from norn.recall_norn import recall
 from norn.scripts.convert.chat_format import with_chat_format
 from norn.scripts.convert.recall import PHRASES, describe_vocabulary
@@ -272,12 +272,13 @@ def test_prose_is_cut_into_sentences_and_other_text_into_lines(model, text, expe
         ("cities", "city cities", "citizen"),
         ("ferry", "ferry ferries ferried", "fern"),
         ("called", "call calls", "calm"),
+        ("lend", "lent lending", "lens"),
         ("482", "a482 482.", "4821 1482"),
     ],
 )
 def test_a_word_matches_its_inflections_only(word, found, missed):
-    assert all(pattern_for(word).search(each.encode()) for each in found.split())
-    assert not pattern_for(word).search(missed.encode())
+    assert all(offsets_of(word, each.encode()) for each in found.split())
+    assert not offsets_of(word, missed.encode())
 
 
 @pytest.mark.parametrize("name", families.TEMPLATES)

@@ -23,13 +23,13 @@ from ..prompts import encode_chat, end_tokens
 from .arms import Arms
 from .choices import DONOR_READERS, FINDERS
 from .long_documents import Case, LongDocument, build_document, read_material, unrelated_cases
-from .pipeline import Pipeline, plain_text
+from .pipeline import Pipeline, TokenPipeline, plain_text
 from .plots import plot_questions
 from .record import Record, digest, files_digest, note, open_record
 from .scoring import ANSWER_TOKENS, mentions
 from .tables import Row, Tables, accuracy, bootstrap, by_arm, grouped
 
-PIPELINE_CHUNKS = 2  # the best number on the development questions
+PIPELINE_CHUNKS = 3  # the best number on the development questions
 FOUND_WITHIN = 3  # chunks or pairs of passages: 384 tokens
 GREEDY = Settings(max_tokens=ANSWER_TOKENS, temperature=0, raw=True)
 
@@ -60,6 +60,10 @@ class Readers:
     @cached_property
     def pipeline(self) -> Pipeline:
         return Pipeline(self.transcript)
+
+    @cached_property
+    def token_pipeline(self) -> Pipeline:
+        return TokenPipeline(self.transcript, self.tokenizer)
 
     @cached_property
     def read(self) -> tuple[Prompt, Any]:
@@ -136,8 +140,9 @@ class Readers:
         return archive._replace(holograms=tuple(map(self.model.model.write_holograms, pages)))
 
     def _find(self, arm: str, case: Case) -> list[Span]:
-        if arm == "find-bm25":
-            return self.pipeline.search(case.asked.question, FOUND_WITHIN)
+        if arm.endswith("bm25"):
+            pipeline = self.pipeline if arm == "find-bm25" else self.token_pipeline
+            return pipeline.search(case.asked.question, FOUND_WITHIN)
         archive = self.read[1].cache.archives[0]
         asked = self.document.prompt(self.tokenizer, case)[archive.length :]
         if (search := start_search(self.model.model, archive.extended(np.array(asked)))) is None:
