@@ -11,10 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .configuration_norn import NornConfig
-from .linear_norn import linear
+from .kernels_norn import Part, attend, linear
 from .positions_norn import BLOCK, EMPTY, POSITION_RANGE, Bank, Layout, Step, as_bias, host_can_read
-from .scorer_norn import SlotScorer
-from .softmax_norn import Part, attend
+from .slots_norn import SlotScorer
 
 
 class Entries(NamedTuple):

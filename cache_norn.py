@@ -14,11 +14,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import Cache
 
-from .archive_norn import NO_ID, Archive, archive_bytes
 from .attention_norn import Entries
 from .files_norn import staged_file
 from .memory_layer import MemoryState
 from .positions_norn import EMPTY, POSITION_RANGE
+from .recall_archive import NO_ID, Archive, archive_bytes
 
 STATE_FORMAT_VERSION = 3
 BACKLOG = 2**15  # columns that compiled calls can record before any other use of the cache

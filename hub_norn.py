@@ -7,17 +7,16 @@ from typing import Any
 
 import torch
 from huggingface_hub import ModelCard
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import cached_file
 
-from .card_norn import sample_donor_weights, true_card
-from .contents_norn import CARD, WEIGHTS, check_intact, is_paper, leads_outside, model_files
+from .contents_norn import CARD, WEIGHTS, check_intact, is_paper, leads_outside, model_files, public_donor
 from .files_norn import staged_file
 from .hooks_norn import check_hooks
 from .identity_norn import weights_digest
-from .nf4_norn import allow_nf4_repacking, refuse_repacked
-from .privacy_norn import public_donor
+from .precision_norn import allow_nf4_repacking, refuse_repacked
 
 AUTO_MAP = {
     "AutoConfig": "configuration_norn.NornConfig",
@@ -137,3 +136,29 @@ class NornHubMixin(PreTrainedModel):
             )
             card.save(path)
         return super()._upload_modified_files(working_dir, *args, **kwargs)
+
+
+ADDED_PARTS = re.compile(r"memory\.|scorer\.|holograms\.|spelling\.|vision\.")
+SAMPLES = 256  # of each tensor
+CLAIMS = {
+    rb"\s+For the first \d+ tokens it gives the donor's logits\.": b"",
+    rb"The donor's weights are unchanged\.": b"It has been fine-tuned since, so its weights are no longer the donor's.",
+}
+
+
+def sample_donor_weights(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Enough to tell later whether they were trained."""
+    return {
+        name: tensor.detach().flatten()[:: tensor.numel() // SAMPLES | 1].to("cpu", copy=True)
+        for name, tensor in weights.items()
+        if type(tensor.data) is Tensor and not tensor.is_meta and not ADDED_PARTS.search(name)  # not shards
+    }
+
+
+def true_card(card: bytes, loaded: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> bytes:
+    """`loaded` is the sample that was taken when the card was read."""
+    now = sample_donor_weights(weights)
+    if not all(torch.equal(loaded[name].to(now[name].dtype), now[name]) for name in loaded.keys() & now.keys()):
+        for claim, truth in CLAIMS.items():
+            card = re.sub(claim, truth, card)
+    return card

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from .cayley_layers import RotationMemory, UnitaryMemory
 from .configuration_norn import NornConfig
-from .delta_layer import DeltaMemory
+from .memory_cayley import RotationMemory, UnitaryMemory
+from .memory_delta import DeltaMemory
 from .titans_hrr_layer import TitansHRR
 
 MEMORIES: dict[str, Any] = {

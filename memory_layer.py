@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from .adapters_norn import AdapterBank
 from .configuration_norn import NornConfig
-from .linear_norn import linear
+from .kernels_norn import linear
+from .option_modules import AdapterBank
 from .precision_norn import without_autocast
 
 CONV_HISTORY = 3  # earlier tokens that the convolution sees
@@ -191,3 +191,21 @@ def _convolve(
     for tap, tap_weight in zip(taps, weight[:-1], strict=True):
         mixed = mixed.addcmul(tap[:, :-1], tap_weight)
     return mixed, torch.stack([tap[:, -1] for tap in taps], 1)
+
+
+CHUNK = 32
+
+
+def chunks_with_decay(retention: Tensor, *sequences: Tensor) -> list[tuple[Tensor, ...]]:
+    """Cuts [..., T, ...] into chunks of C tokens, each followed by its decay matrix [..., C + 1, C + 1].
+
+    `retention` is [..., T]. Entry (t, j) of the matrix is the product of retention[j:t], and 0 for j > t. It takes the
+    state entering the chunk and the C writes to the C + 1 states. Products, unlike sums of logarithms, are exact at a
+    retention of 0.
+    """
+    time, length = retention.ndim - 1, retention.shape[-1]
+    padded = F.pad(F.pad(retention, (0, -length % CHUNK), value=1.0).unflatten(time, (-1, CHUNK)), (1, 0))
+    below = torch.ones(CHUNK + 1, CHUNK + 1, dtype=torch.bool, device=retention.device).tril(-1)
+    *decays, last = torch.where(below, padded.unsqueeze(-1), 1.0).cumprod(-2).tril().unbind(time)
+    size = length - CHUNK * len(decays) + 1
+    return list(zip(*(x.split(CHUNK, time) for x in sequences), [*decays, last[..., :size, :size]], strict=True))

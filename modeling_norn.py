@@ -19,27 +19,25 @@ from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
-from .adapters_norn import AdapterBank
 from .attention_norn import NornAttention, NornRMSNorm
 from .cache_norn import LayerState, NornCache
 from .configuration_norn import NornConfig
-from .critic_norn import Chooser, CriticSamplingMixin, EnergyCritic
-from .depth_buffer_norn import DepthRead, store
-from .early_exit_norn import Descent, Halting
 from .generation_norn import NornGenerationMixin, as_norn_cache
-from .holograms_norn import Holograms
 from .hub_norn import NornHubMixin
 from .identity_norn import origin_of
 from .inputs_norn import find_system_turn, marker_ids, mask_and_starts, split_inputs
-from .linear_norn import keep_freed_memory, linear
+from .kernels_norn import keep_freed_memory, linear
 from .memories_norn import MEMORIES
 from .memory_layer import Memory
-from .mixture_norn import MixtureMLP
+from .option_critic import Chooser, CriticSamplingMixin, EnergyCritic
+from .option_loop import Descent, Halting
+from .option_modules import AdapterBank, DepthRead, MixtureMLP, store
 from .positions_norn import Layout, NornRotary, Tokens, locate_tokens, plan_layout, stateless_layout
 from .precision_norn import KEPT_IN_FP32
-from .scorer_norn import SlotScorer
+from .recall_holograms import Holograms
+from .recall_transcript import Spelling
+from .slots_norn import SlotScorer
 from .trace_norn import trace_memory
-from .transcript_norn import Spelling
 
 PREFILL_CHUNK = 1024  # tokens a row that a long prompt is read in
 

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .archive_norn import PAGE, PASSAGE, Archive
 from .cache_norn import NornCache
 from .configuration_norn import MOST_ARCHIVE_TOKENS
 from .inputs_norn import pad_left
-from .question_norn import Question, find_question, wants_summary
-from .search_norn import Search, joined
-from .transcript_norn import Span, Transcript, Turn, skimmed_spans
+from .recall_archive import PAGE, PASSAGE, Archive
+from .recall_question import Question, find_question, wants_summary
+from .recall_search import Search, joined
+from .recall_transcript import Span, Transcript, Turn, skimmed_spans
 
 SUMMARY_PASSAGES = 8
 LEAST_ROOM = 256  # tokens that may be re-read, however small the window

@@ -10,7 +10,7 @@ from transformers import initialization as init
 from .configuration_norn import NornConfig
 from .memory_layer import Memory, Steps
 from .precision_norn import KeptInFp32, without_autocast
-from .scan_titans_hrr import chunked_complex, from_spectrum, scan, to_spectrum
+from .titans_hrr_scan import chunked_complex, from_spectrum, scan, to_spectrum
 
 HALF_LIVES = (100, 100_000)  # initial, in tokens, of the first and the last head
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .archive_norn import ID, PAGE, Archive
 from .cache_norn import NornCache
 from .memory_layer import Memory
+from .recall_archive import ID, PAGE, Archive
 
 
 class MemoryTrace(NamedTuple):

@@ -2,8 +2,10 @@
 
 import typer
 
-from . import bench, chat, convert, duet, eval, inspection, plot, push, serve, train, vision
-from .errors import plain_errors
+from . import chat, convert, inspection, push, serve, train, vision
+from .chat import duet
+from .common.errors import plain_errors
+from .lab import bench, eval, plot
 
 app = typer.Typer(
     help="Language models with a fixed-size state that still remember.",

@@ -17,8 +17,8 @@ from ..contents_norn import (
     is_paper,
     leads_outside,
     model_files,
+    public_settings,
 )
-from ..privacy_norn import public_settings
 
 NEEDED = ("config.json", "tokenizer_config.json")
 

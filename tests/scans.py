@@ -3,8 +3,8 @@
 import torch
 from tiny import relative_error
 
-from norn.scan_titans_hrr import loop
-from norn.scripts.bench import kernel
+from norn.scripts.lab.bench import kernel
+from norn.titans_hrr_scan import loop
 
 NAMES = ("reads", "state", "dq", "dk", "dv", "d retention", "d scale", "d state")
 

@@ -14,9 +14,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from norn import NornCache, NornForCausalLM
-from norn.archive_norn import PAGE, Archive
-from norn.holograms_norn import superpose
-from norn.scan_titans_hrr import chunked_complex
+from norn.recall_archive import PAGE, Archive
+from norn.recall_holograms import superpose
+from norn.titans_hrr_scan import chunked_complex
 
 
 @pytest.fixture(scope="module")

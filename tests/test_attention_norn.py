@@ -5,8 +5,8 @@ import tiny
 import torch
 
 from norn import NornCache
+from norn.kernels_norn import _attend_with_mass
 from norn.positions_norn import locate_tokens, plan_layout
-from norn.softmax_norn import _attend_with_mass
 
 
 def plain_attention(attention, rotary, x):

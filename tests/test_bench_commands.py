@@ -3,8 +3,8 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from norn.scripts.bench import commands
 from norn.scripts.cli import app
+from norn.scripts.lab.bench import commands
 
 
 def norn(*arguments):

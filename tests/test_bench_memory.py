@@ -2,7 +2,7 @@ import pytest
 import tiny
 import torch
 
-from norn.scripts.bench import memory
+from norn.scripts.lab.bench import memory
 
 CPU = torch.device("cpu")
 

@@ -2,8 +2,8 @@ import json
 
 from typer.testing import CliRunner
 
-from norn.scripts.bench import options
 from norn.scripts.cli import app
+from norn.scripts.lab.bench import options
 
 
 def test_every_option_is_trained_and_early_exit_is_timed_at_about_half_depth(tmp_path, monkeypatch):

@@ -6,8 +6,8 @@ import pytest
 from serving import running, script
 from typer.testing import CliRunner
 
-from norn.scripts.bench import serve
 from norn.scripts.cli import app
+from norn.scripts.lab.bench import serve
 
 
 def test_the_benchmark_drives_a_real_server(tiny_folder, tmp_path, monkeypatch):

@@ -8,10 +8,10 @@ import torch
 from typer.testing import CliRunner
 
 from norn import NornConfig
-from norn.scripts import bench
-from norn.scripts.bench import kernel, model, scan_peers, timing
-from norn.scripts.bench.generating import Stream
-from norn.scripts.bench.pairs import random_pair
+from norn.scripts.lab import bench, timing
+from norn.scripts.lab.bench import kernel, model, scan_peers
+from norn.scripts.lab.bench.generating import Stream
+from norn.scripts.lab.bench.pairs import random_pair
 
 CPU = torch.device("cpu")
 QUICK = ["--rounds", "1", "--no-compile", "--device", "cpu", "--dtype", "float32"]

@@ -9,15 +9,15 @@ import torch
 from typer.testing import CliRunner
 
 from norn.scripts.cli import app
-from norn.scripts.tasks import TRAINED, speed, training
-from norn.scripts.tasks.arms import ARMS, Arm
-from norn.scripts.tasks.models import build, costs
-from norn.scripts.tasks.problems import Characters
-from norn.scripts.tasks.protocol import compare
-from norn.scripts.tasks.record import Record
-from norn.scripts.tasks.settings import QUARTER, QUICK, SETTINGS, SMALL
-from norn.scripts.tasks.summary import COSTS, TIMES, summarise
-from norn.scripts.tasks.training import Run, draw, train
+from norn.scripts.lab.bench.tasks import TRAINED, speed, training
+from norn.scripts.lab.bench.tasks.arms import ARMS, Arm
+from norn.scripts.lab.bench.tasks.models import build, costs
+from norn.scripts.lab.bench.tasks.problems import Characters
+from norn.scripts.lab.bench.tasks.protocol import compare
+from norn.scripts.lab.bench.tasks.record import Record
+from norn.scripts.lab.bench.tasks.settings import QUARTER, QUICK, SETTINGS, SMALL
+from norn.scripts.lab.bench.tasks.summary import COSTS, TIMES, summarise
+from norn.scripts.lab.bench.tasks.training import Run, draw, train
 
 CPU = torch.device("cpu")
 BRIEF = QUICK["recall"]._replace(steps=4, rows=2, test_rows=4)

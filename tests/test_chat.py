@@ -15,9 +15,9 @@ from serving import script
 from typer.testing import CliRunner
 
 from norn import NornCache
+from norn.scripts.chat.duet import approves
 from norn.scripts.chat.session import Session
 from norn.scripts.cli import app
-from norn.scripts.duet import approves
 from norn.scripts.engine import conversation as conversation_module
 from norn.scripts.engine.conversation import Conversation
 from norn.scripts.engine.events import Settings

@@ -11,13 +11,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from typer.testing import CliRunner
 
-from norn.scorer_norn import SlotScorer
 from norn.scripts.cli import app
+from norn.scripts.common.loading import load_model
+from norn.scripts.common.prompts import CHAT_TEMPLATE
 from norn.scripts.convert import repository
-from norn.scripts.fit.layers import LayerFitter, is_added
-from norn.scripts.fit.slots import fit_scorer
-from norn.scripts.loading import load_model
-from norn.scripts.prompts import CHAT_TEMPLATE
+from norn.scripts.convert.fit.layers import LayerFitter, is_added
+from norn.scripts.convert.fit.slots import fit_scorer
+from norn.slots_norn import SlotScorer
 
 QUICK = ["--window", "32", "--slots", "16", "--calibration-tokens", "400"]
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}

@@ -7,8 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 from norn.scripts.cli import app
+from norn.scripts.common.loading import load_config
 from norn.scripts.convert import run
-from norn.scripts.loading import load_config
 
 
 def convert(donor, out, *more):

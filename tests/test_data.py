@@ -4,7 +4,7 @@ import datasets
 import isolation
 import pytest
 
-from norn.scripts.data import read_documents, read_records
+from norn.scripts.common.data import read_documents, read_records
 
 
 @pytest.fixture(autouse=True)

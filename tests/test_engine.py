@@ -8,11 +8,11 @@ import torch
 from serving import user
 from transformers import GenerationConfig
 
+from norn.scripts.common.prompts import encode_chat
 from norn.scripts.engine.events import Content, Done, Progress, Settings
 from norn.scripts.engine.pictures import Prompt
 from norn.scripts.engine.sampling import Sampler
 from norn.scripts.engine.scheduler import STEPS_BETWEEN_PIECES, Engine, Job
-from norn.scripts.prompts import encode_chat
 
 GREEDY = Settings(max_tokens=12, temperature=0)
 

@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from typer.testing import CliRunner
 
 from norn import NornCache
-from norn.scripts.eval import answers, app, quiz, stream, text
-from norn.scripts.eval.arms import token_bytes, with_memory_of, with_slots_of
-from norn.scripts.eval.choices import ARMS
-from norn.scripts.eval.documents import Corpus
-from norn.scripts.loading import load_model
+from norn.scripts.common.loading import load_model
+from norn.scripts.lab.eval import answers, app, quiz, stream, text
+from norn.scripts.lab.eval.arms import token_bytes, with_memory_of, with_slots_of
+from norn.scripts.lab.eval.choices import ARMS
+from norn.scripts.lab.eval.documents import Corpus
 
 TRAINED = 768
 RECALL = "recall --lengths 512 --documents 2 --cases one=2,instruction"

@@ -7,14 +7,14 @@ from operator import truediv
 import pytest
 import tiny
 
-from norn.scripts.eval import qa, recall
-from norn.scripts.eval.choices import KINDS
-from norn.scripts.eval.documents import Corpus, Frame, Question
-from norn.scripts.eval.facts import QUOTED
-from norn.scripts.eval.scoring import reply_row
-from norn.scripts.eval.stream import Stream
-from norn.scripts.eval.tables import accuracy, bootstrap
-from norn.scripts.prompts import encode_chat
+from norn.scripts.common.prompts import encode_chat
+from norn.scripts.lab.eval import qa, recall
+from norn.scripts.lab.eval.choices import KINDS
+from norn.scripts.lab.eval.documents import Corpus, Frame, Question
+from norn.scripts.lab.eval.facts import QUOTED
+from norn.scripts.lab.eval.scoring import reply_row
+from norn.scripts.lab.eval.stream import Stream
+from norn.scripts.lab.tables import accuracy, bootstrap
 
 EVERY_KIND = dict.fromkeys(KINDS, 2)
 

@@ -10,8 +10,8 @@ from itertools import count
 import pytest
 
 from norn.files_norn import files_in, locked, staged_file
-from norn.scripts.files import claimed_model_folder, staged_model_folder
-from norn.scripts.outputs import check_weights_output
+from norn.scripts.common.files import claimed_model_folder, staged_model_folder
+from norn.scripts.common.outputs import check_weights_output
 
 KILLED_SAVE = """
 import os, signal, sys

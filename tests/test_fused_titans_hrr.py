@@ -10,7 +10,8 @@ import scans
 import torch
 from tiny import relative_error
 
-from norn import NornConfig, scan_titans_hrr, titans_hrr
+from norn import NornConfig, titans_hrr
+from norn import titans_hrr_scan as scan_titans_hrr
 from norn.titans_hrr_layer import TitansHRR
 
 triton = pytest.importorskip("triton")

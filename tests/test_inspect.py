@@ -10,8 +10,8 @@ import torch
 from typer.testing import CliRunner
 
 from norn.scripts.cli import app
+from norn.scripts.common.prompts import encode_text
 from norn.scripts.inspection.page import read, render
-from norn.scripts.prompts import encode_text
 from norn.trace_norn import trace_memory
 
 TEXT = 'Zoë, 世界 & "co"\n\n  </span></div><script>alert(1)</script><img src=x> {{ 7 * 7 }} <|im_end|> end'

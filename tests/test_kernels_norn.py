@@ -8,8 +8,12 @@ import tiny
 import torch
 from transformers import GenerationMixin
 
-from norn import NornForCausalLM, delta_layer, hooks_norn, kernels_norn, linear_norn, scan_titans_hrr, softmax_norn
-from norn.scripts import devices
+from norn import NornForCausalLM, hooks_norn, kernels_norn
+from norn import kernels_norn as linear_norn
+from norn import kernels_norn as softmax_norn
+from norn import memory_delta as delta_layer
+from norn import titans_hrr_scan as scan_titans_hrr
+from norn.scripts.common import devices
 
 CPU_KERNEL = "_scaled_dot_product_flash_attention_for_cpu"
 

@@ -3,8 +3,9 @@ import tiny
 import torch
 from torch import nn
 
-from norn import kernels_norn, linear_norn
-from norn.linear_norn import linear
+from norn import kernels_norn
+from norn import kernels_norn as linear_norn
+from norn.kernels_norn import linear
 
 
 def _in_bf16_by_blas(kernel):

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from norn import NornForCausalLM, NornForSequenceClassification, NornModel
-from norn.scripts.errors import plain_errors
-from norn.scripts.loading import load_config, load_model, load_tokenizer
+from norn.scripts.common.errors import plain_errors
+from norn.scripts.common.loading import load_config, load_model, load_tokenizer
 
 
 @pytest.fixture

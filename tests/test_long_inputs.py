@@ -10,7 +10,7 @@ from lm_eval.tasks import TaskManager
 from torch.utils.flop_counter import FlopCounterMode
 
 import norn.scripts.loading  # noqa: F401 (tells the Auto classes of Norn)
-from norn.scripts.bench.memory import peak_bytes
+from norn.scripts.lab.bench.memory import peak_bytes
 
 
 def test_plain_generate_takes_the_same_memory_for_a_longer_prompt_beyond_its_ids():

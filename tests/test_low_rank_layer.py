@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from layers import HEADS, HIDDEN, WIDTH, assert_close, fresh, in_pieces, layer
 from tiny import relative_error
 
-from norn import delta_layer, low_rank_layer
-from norn.low_rank_layer import unit
+from norn import memory_delta as delta_layer
+from norn import memory_low_rank as low_rank_layer
 from norn.memory_layer import Steps
-from norn.scan_low_rank import Update, chunked, loop
-from norn.scripts.tasks.invariants import strayed
+from norn.memory_low_rank import Update, chunked, loop, unit
+from norn.scripts.lab.bench.tasks.invariants import strayed
 
 EYE = torch.eye(WIDTH, dtype=torch.float64)
 

@@ -14,15 +14,10 @@ from tiny import relative_error
 from transformers import BitsAndBytesConfig
 from typer.testing import CliRunner
 
-from norn import (
-    NornCache,
-    NornConfig,
-    NornForCausalLM,
-    low_rank_layer,
-    scan_low_rank,
-    scan_titans_hrr,
-    titans_hrr_layer,
-)
+from norn import NornCache, NornConfig, NornForCausalLM, titans_hrr_layer
+from norn import memory_low_rank as low_rank_layer
+from norn import memory_low_rank as scan_low_rank
+from norn import titans_hrr_scan as scan_titans_hrr
 from norn.memories_norn import MEMORIES
 from norn.scripts.cli import app
 

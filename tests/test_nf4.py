@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import BitsAndBytesConfig, CompileConfig
 
 from norn import NornCache, NornForCausalLM
-from norn.scripts.loading import load_norn
+from norn.scripts.common.loading import load_norn
 
 
 def load_nf4(folder, dtype=torch.bfloat16, **settings):

@@ -6,7 +6,7 @@ import tiny
 import torch
 
 from norn import NornCache, NornConfig, NornForCausalLM
-from norn.scripts.loading import load_model
+from norn.scripts.common.loading import load_model
 
 every_option = pytest.mark.parametrize("name", options.EVERY)
 

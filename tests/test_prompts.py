@@ -8,8 +8,8 @@ import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from norn.scripts import prompts
-from norn.scripts.prompts import CHAT_TEMPLATE, encode_chat, encode_text
+from norn.scripts.common import prompts
+from norn.scripts.common.prompts import CHAT_TEMPLATE, encode_chat, encode_text
 
 CONTROLS = ["<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|eot_id|>", "<think>", "</think>", "<tool_call>"]
 TOOL = {"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}}

@@ -13,11 +13,11 @@ import tiny
 import torch
 from typer.testing import CliRunner
 
-from norn.scripts.eval import app
-from norn.scripts.prompts import encode_chat
-from norn.scripts.reasoning import local, report, server
-from norn.scripts.reasoning.asking import Asking
-from norn.scripts.reasoning.suite import build_suite
+from norn.scripts.common.prompts import encode_chat
+from norn.scripts.lab.eval import app
+from norn.scripts.lab.eval.reasoning import local, report, server
+from norn.scripts.lab.eval.reasoning.asking import Asking
+from norn.scripts.lab.eval.reasoning.suite import build_suite
 from norn.scripts.serve import Access
 
 KEY = "a-secret-key"

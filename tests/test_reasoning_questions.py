@@ -12,11 +12,11 @@ import networkx as nx
 import pytest
 import sympy
 
-from norn.scripts.eval.record import digest
-from norn.scripts.reasoning import GROUPS, forms, gym, published
-from norn.scripts.reasoning.asking import Asking
-from norn.scripts.reasoning.grading import Question, Reply, grade
-from norn.scripts.reasoning.suite import TASKS, build_suite
+from norn.scripts.lab.eval.reasoning import GROUPS, forms, gym, published
+from norn.scripts.lab.eval.reasoning.asking import Asking
+from norn.scripts.lab.eval.reasoning.grading import Question, Reply, grade
+from norn.scripts.lab.eval.reasoning.suite import TASKS, build_suite
+from norn.scripts.lab.record import digest
 
 ARC = {
     "question": "Which?",

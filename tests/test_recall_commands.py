@@ -13,14 +13,15 @@ import torch
 from serving import user
 from typer.testing import CliRunner
 
-from norn.archive_norn import Archive
+from norn.recall_archive import Archive
 from norn.recall_norn import start_search
-from norn.scripts import demo, files
+from norn.scripts.chat import demo
 from norn.scripts.cli import app
+from norn.scripts.common import files
+from norn.scripts.common.loading import load_norn, load_tokenizer
+from norn.scripts.common.prompts import encode_chat, encode_text
 from norn.scripts.engine.scheduler import Engine
-from norn.scripts.eval.scoring import mentions
-from norn.scripts.loading import load_norn, load_tokenizer
-from norn.scripts.prompts import encode_chat, encode_text
+from norn.scripts.lab.eval.scoring import mentions
 
 FACT, QUESTION = "The ferry to Orlop leaves at 7315.", "When does the ferry to Orlop leave?"
 FILLER = "".join(f"Crow {number} slept.\n" for number in range(40))

@@ -10,16 +10,16 @@ import torch
 from transformers import GenerationConfig, pipeline
 
 from norn import NornCache
-from norn.archive_norn import Archive
-from norn.question_norn import offsets_of, wants_summary
+from norn.recall_archive import Archive
 from norn.recall_norn import recall
+from norn.recall_question import offsets_of, wants_summary
+from norn.recall_transcript import Transcript
+from norn.scripts.common.prompts import encode_chat
 from norn.scripts.convert.chat_format import with_chat_format
 from norn.scripts.convert.recall import PHRASES, describe_vocabulary
 from norn.scripts.engine.events import Settings
 from norn.scripts.engine.pictures import Prompt
 from norn.scripts.engine.scheduler import Engine
-from norn.scripts.prompts import encode_chat
-from norn.transcript_norn import Transcript
 
 TOKENIZER = tiny.tokenizer()
 FACT, QUESTION = "The ferry to Orlop leaves at 7315.", "When does the ferry to Orlop leave?"

@@ -7,10 +7,10 @@ from itertools import groupby, pairwise
 import families
 import pytest
 
+from norn.scripts.common.prompts import turn_end
 from norn.scripts.engine.events import Settings, ToolCall
 from norn.scripts.engine.reply import Reply
 from norn.scripts.engine.reply_parser import ReplyParser
-from norn.scripts.prompts import turn_end
 
 SCHEMAS = {"n": {"type": "integer"}, "on": {"anyOf": [{"type": "boolean"}, {"type": "null"}]}, "odd": {"anyOf": True}}
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": SCHEMAS}}}]

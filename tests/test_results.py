@@ -7,10 +7,9 @@ import pytest
 import tiny
 from typer.testing import CliRunner
 
-from norn.scripts import results
 from norn.scripts.cli import app
-from norn.scripts.eval import record
-from norn.scripts.eval.tables import accuracy, bootstrap
+from norn.scripts.lab import record, results
+from norn.scripts.lab.tables import accuracy, bootstrap
 
 
 def opened(path):

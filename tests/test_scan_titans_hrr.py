@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from tiny import relative_error
 
 from norn import titans_hrr
-from norn.chunks_norn import CHUNK
-from norn.scan_titans_hrr import chunked, from_spectrum, loop, pack, step, to_spectrum
+from norn.memory_layer import CHUNK
+from norn.titans_hrr_scan import chunked, from_spectrum, loop, pack, step, to_spectrum
 
 stepped = scans.token_by_token(lambda *args: step(*args, in_place=False))
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

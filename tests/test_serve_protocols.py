@@ -12,7 +12,7 @@ import pytest
 import torch
 from serving import CALL, END, TOOL, endless, running, script, user
 
-from norn.scripts.prompts import encode_chat
+from norn.scripts.common.prompts import encode_chat
 from norn.scripts.serve import ollama_api
 from norn.trace_norn import trace_memory
 

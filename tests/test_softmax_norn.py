@@ -2,8 +2,8 @@ import pytest
 import tiny
 import torch
 
+from norn.kernels_norn import Part, attend
 from norn.positions_norn import as_bias
-from norn.softmax_norn import Part, attend
 
 
 def part(queries, keys, bias_heads):

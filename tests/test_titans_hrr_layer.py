@@ -10,7 +10,7 @@ from tiny import relative_error
 
 from norn import titans_hrr
 from norn.memory_layer import MemoryState
-from norn.scan_titans_hrr import from_spectrum
+from norn.titans_hrr_scan import from_spectrum
 
 
 @pytest.mark.parametrize("prior", [False, True])

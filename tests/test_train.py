@@ -14,10 +14,10 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from norn.scripts.cli import app
-from norn.scripts.data import Record
-from norn.scripts.fit.calibration import build_calibration
-from norn.scripts.loading import load_model
-from norn.scripts.prompts import encode_chat
+from norn.scripts.common.data import Record
+from norn.scripts.common.loading import load_model
+from norn.scripts.common.prompts import encode_chat
+from norn.scripts.convert.fit.calibration import build_calibration
 from norn.scripts.train import run as training_run
 from norn.scripts.train.sequences import Packed, chat_documents, text_document
 

@@ -7,7 +7,7 @@ import torch
 from tiny_vision import TOKEN, TOKENS, TOWER, encode, user
 
 from norn import NornCache
-from norn.scripts.loading import load_norn
+from norn.scripts.common.loading import load_norn
 from norn.vision_encoder import merge_patches
 
 GREEDY = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None}

@@ -16,9 +16,9 @@ from transformers import SiglipConfig, SiglipModel
 from typer.testing import CliRunner
 
 from norn.scripts.cli import app
-from norn.scripts.loading import load_norn, load_processor
+from norn.scripts.common.loading import load_norn, load_processor
+from norn.scripts.lab.eval.vision.exam import ASKED, first_named
 from norn.scripts.vision.boxes import Box, draw_boxes, parse_boxes
-from norn.scripts.vision.exam import ASKED, first_named
 from norn.scripts.vision.examples import WORDINGS, from_scene, read_examples
 from norn.scripts.vision.scenes import draw_scenes
 from norn.scripts.vision.tree import Branch, answer_logits, as_filler, grow

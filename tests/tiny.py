@@ -5,8 +5,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from norn import NornConfig, NornForCausalLM
+from norn.scripts.common.prompts import CHAT_TEMPLATE
 from norn.scripts.convert.recall import describe_vocabulary
-from norn.scripts.prompts import CHAT_TEMPLATE
 
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 BACKBONE = {

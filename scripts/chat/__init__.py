@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from ...files_norn import locked
+from ..common.arguments import Device, Dtype, FourBit, Model
+from ..common.files import STANDARD_INPUT, Document, read_document
 from ..engine.events import DEFAULT_MAX_TOKENS, Settings
-from ..files import STANDARD_INPUT, Document, read_document
-from ..options import Device, Dtype, FourBit, Model
 
 Files = Annotated[list[Path] | None, typer.Option("--file", help="A UTF-8 text to read first, or -. Repeatable.")]
 MaxTokens = Annotated[int, typer.Option(min=1, help="The longest reply, reasoning included.")]
@@ -73,8 +73,8 @@ def chat(
         raise ValueError("--read-only needs a --state file that exists")
 
     with locked(state) if state and not read_only else nullcontext():
+        from ..common.loading import load_norn, load_processor, load_tokenizer
         from ..engine.conversation import Conversation
-        from ..loading import load_norn, load_processor, load_tokenizer
         from .session import Session, StateFile
 
         processor, pictures = load_processor(model, required=bool(images)), read_pictures(images)

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ...cache_norn import NornCache
+from ..common.files import Document
+from ..common.outputs import check_output
 from ..engine.conversation import Conversation
 from ..engine.events import Settings
-from ..files import Document
-from ..outputs import check_output
 from .terminal import attach_documents, attach_pictures, notes, show, show_sources
 
 

@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
 from rich.progress import Progress as ProgressBar
 
+from ..common.files import Document
 from ..engine.conversation import Conversation
 from ..engine.events import Content, Done, Event, Progress, Reasoning
-from ..files import Document
 
 # A model can repeat a document's escape sequences, which a terminal would obey.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

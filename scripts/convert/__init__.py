@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ..options import Device, Dtype, Model, Overwrite, Seed
+from ..common.arguments import Device, Dtype, Model, Overwrite, Seed
 
 CALIBRATION_TOKENS = 27648
 
@@ -57,8 +57,8 @@ def convert(
     overwrite: Overwrite = False,
 ) -> None:
     """Turn a pretrained model into a Norn repository. Run it again to resume after an interruption."""
-    from ..files import claimed_model_folder
-    from ..outputs import check_weights_output
+    from ..common.files import claimed_model_folder
+    from ..common.outputs import check_weights_output
 
     shapes_projector = projector_size is not None or merge is not None
     if not vision and (projector or shapes_projector):
@@ -92,7 +92,7 @@ def add_recall(
     overwrite: Overwrite = False,
 ) -> None:
     """Give a Norn model an archive and holograms, or fit its holograms again. Its other weights stay as they are."""
-    from ..files import claimed_model_folder
+    from ..common.files import claimed_model_folder
 
     if archive_tokens == 0:
         raise ValueError("--archive-tokens 0 would add nothing")

@@ -11,9 +11,9 @@ from ...cache_norn import write_tensors
 from ...configuration_norn import NornConfig
 from ...modeling_norn import NornForCausalLM
 from ...precision_norn import KEPT_IN_FP32
-from ..files import read_noted_tensors
-from ..fit.layers import is_added
+from ..common.files import read_noted_tensors
 from .donor import Donor
+from .fit.layers import is_added
 
 FORMAT = "norn-added-weights-1"
 SETTINGS = ("sliding_window", "num_sinks", "num_slots", "scorer_size", "archive_tokens", "hologram_depth")

@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from ..loading import load_tokenizer
-from ..prompts import CHAT_TEMPLATE, control_tokens, shared_length, try_render, turn_end
+from ..common.loading import load_tokenizer
+from ..common.prompts import CHAT_TEMPLATE, control_tokens, shared_length, try_render, turn_end
 from .donor import Donor
 
 SYSTEM, USER = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "What time is it?"}

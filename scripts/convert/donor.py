@@ -15,7 +15,7 @@ from ...configuration_norn import NornConfig
 from ...contents_norn import SETTINGS, TOKENIZER, WEIGHTS, check_intact
 from ...identity_norn import weights_digest
 from ...modeling_norn import NornForCausalLM
-from ..loading import load_config
+from ..common.loading import load_config
 
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {},

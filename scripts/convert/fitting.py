@@ -15,13 +15,13 @@ from transformers import AutoModelForCausalLM
 
 from ...cache_norn import write_tensors
 from ...configuration_norn import NornConfig
-from ..devices import pick_device, pick_dtype
-from ..fit.calibration import build_calibration, read_texts
-from ..fit.layers import LayerFitter, Progress
-from ..fit.prose import library_texts, write_prose
-from ..loading import load_model, speed_up
+from ..common.devices import pick_device, pick_dtype
+from ..common.loading import load_model, speed_up
 from .added import AddedWeights
 from .donor import Donor
+from .fit.calibration import build_calibration, read_texts
+from .fit.layers import LayerFitter, Progress
+from .fit.prose import library_texts, write_prose
 
 LONGEST_SEQUENCE = 8192
 FP32_PARAMETERS = 10**9  # a larger donor writes its prose in half precision on any CPU, to fit in memory

@@ -11,7 +11,7 @@ from tokenizers import decoders
 from torch import Tensor
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from ..prompts import control_tokens, encode_chat, encode_text
+from ..common.prompts import control_tokens, encode_chat, encode_text
 
 ARCHIVE_TOKENS = 2**20
 # What stands around recalled text. Without it a small model is far more likely to make its answer up.

@@ -6,7 +6,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from ...files_norn import locked
-from ..files import staged_model_folder
+from ..common.files import staged_model_folder
 from .added import AddedWeights
 from .chat_format import make_generation_config, make_tokenizer, system_markers
 from .donor import Donor

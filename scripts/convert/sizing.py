@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...archive_norn import PAGE, archive_bytes
 from ...configuration_norn import NornConfig
 from ...memories_norn import MEMORIES
 from ...memory_layer import Memory
 from ...modeling_norn import NornForCausalLM
+from ...recall_archive import PAGE, archive_bytes
 from .donor import Donor
 from .recall import ARCHIVE_TOKENS, hologram_depth
 

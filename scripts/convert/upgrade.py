@@ -6,14 +6,14 @@ import torch
 from rich.console import Console
 from rich.progress import Progress as Bars
 
-from ...archive_norn import PAGE
-from ...holograms_norn import Holograms
-from ...transcript_norn import Spelling
-from ..files import staged_model_folder
-from ..fit.calibration import build_calibration, read_texts
-from ..fit.holograms import fit_holograms
-from ..fit.prose import library_texts, write_prose
-from ..loading import load_norn, load_processor, load_stored, load_tokenizer
+from ...recall_archive import PAGE
+from ...recall_holograms import Holograms
+from ...recall_transcript import Spelling
+from ..common.files import staged_model_folder
+from ..common.loading import load_norn, load_processor, load_stored, load_tokenizer
+from .fit.calibration import build_calibration, read_texts
+from .fit.holograms import fit_holograms
+from .fit.prose import library_texts, write_prose
 from .recall import ARCHIVE_TOKENS, describe_vocabulary, hologram_depth
 
 

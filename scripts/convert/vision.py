@@ -11,8 +11,8 @@ from torch import Tensor
 from ...configuration_norn import NornConfig
 from ...processing_norn import NornProcessor
 from ...vision_encoder import Projector, tokens_per_picture
-from ..vision.projector_file import UNTRAINED, ProjectorFile
 from .donor import Donor
+from .projector_file import UNTRAINED, ProjectorFile
 
 PLACEHOLDER = "<|image_pad|>"
 TOWER_FIELDS = (

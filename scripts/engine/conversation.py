@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from ...cache_norn import NornCache
 from ...identity_norn import origin_of
-from ..files import Document
-from ..prompts import Message, shared_length, text_part
+from ..common.files import Document
+from ..common.prompts import Message, shared_length, text_part
 from .events import Done, Event, Settings
 from .pictures import Prompt, encode_prompt, image_part, parts_of
 from .scheduler import Engine

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ...transcript_norn import Span
-from ..prompts import Message, encode_chat, text_part
+from ...recall_transcript import Span
+from ..common.prompts import Message, encode_chat, text_part
 from .snapshots import as_array
 
 SKIMMED = 2**30  # a bit that no id has

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ...cache_norn import NornCache
 from ...recall_norn import Source, recall_rows, reread
+from ...recall_transcript import Transcript, skimmed_spans
 from ...trace_norn import trace_memory
-from ...transcript_norn import Transcript, skimmed_spans
-from ..prompts import end_tokens
+from ..common.prompts import end_tokens
 from .events import Done, Event, NotFiniteError, Progress, Settings
 from .pictures import Prompt
 from .reply import Reply

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..prompts import Message
+from ..common.prompts import Message
 from .events import Done
 from .pictures import parts_of
 from .snapshots import as_array

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from ..chat import read_documents
-from ..options import Device, Dtype, FourBit, Model, Overwrite
-from ..outputs import check_output, write_text
+from ..common.arguments import Device, Dtype, FourBit, Model, Overwrite
+from ..common.outputs import check_output, write_text
 
 
 def inspect(
@@ -30,7 +30,7 @@ def inspect(
         raise ValueError(f"the page would replace {file} itself; choose another with --out")
     check_output(out, overwrite, mark=rb"<title>.*: what .* kept</title>")
 
-    from ..loading import load_norn, load_tokenizer
+    from ..common.loading import load_norn, load_tokenizer
     from .page import read, render
 
     reading = read(load_norn(model, device, dtype, four_bit), load_tokenizer(model), document.text, prompt)

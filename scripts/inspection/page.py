@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from tokenizers.decoders import DecodeStream
 
-from ...archive_norn import PASSAGE, Archive
 from ...cache_norn import NornCache
 from ...modeling_norn import PREFILL_CHUNK
+from ...recall_archive import PASSAGE, Archive
 from ...recall_norn import Source, recall, start_search
-from ...search_norn import standardised
+from ...recall_search import standardised
 from ...trace_norn import memories_of, trace_memory
 from ..chat.terminal import reading_bar
-from ..prompts import encode_chat, encode_text
+from ..common.prompts import encode_chat, encode_text
 
 OVERVIEW_BARS = 160
 SHADES = 10

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ..options import Device, Dtype, FourBit, Model
+from ..common.arguments import Device, Dtype, FourBit, Model
 
 MB = 10**6
 
@@ -75,7 +75,7 @@ def serve(
     if not (access.loopback or keys):
         raise ValueError(f"other machines can reach --host {host}, so it needs a key: set NORN_API_KEY or --api-key")
 
-    from ..loading import load_norn, load_processor, load_tokenizer
+    from ..common.loading import load_norn, load_processor, load_tokenizer
     from .app import make_server
     from .service import Service
 

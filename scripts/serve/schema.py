@@ -15,10 +15,10 @@ from pydantic import (
 )
 from pydantic_core import from_json
 
+from ..common.prompts import encode_in_windows
 from ..engine.events import Settings
 from ..engine.pictures import Prompt, encode_prompt
 from ..engine.sources import message_text
-from ..prompts import encode_in_windows
 from .errors import ApiError
 from .json_size import JsonAllowance
 

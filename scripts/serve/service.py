@@ -8,10 +8,10 @@ from typing import Annotated, Any
 import torch
 from fastapi import Depends, Request
 
+from ..common.prompts import TooManyTokensError
 from ..engine.events import Done
 from ..engine.scheduler import Emit, Engine, Job
 from ..engine.sources import Place, locate_sources
-from ..prompts import TooManyTokensError
 from . import MB, Limits
 from .errors import ApiError
 from .schema import GenerationBody

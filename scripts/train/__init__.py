@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from ..options import Device, Dtype, FourBit, Model, Overwrite, Seed
-from ..outputs import check_weights_output
+from ..common.arguments import Device, Dtype, FourBit, Model, Overwrite, Seed
+from ..common.outputs import check_weights_output
 
 app = typer.Typer(help="Train a Norn model. Run a command again to resume it.", no_args_is_help=True)
 

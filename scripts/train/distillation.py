@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ...cache_norn import write_tensors
+from ..common.loading import load_model, load_norn, load_stored, load_tokenizer, speed_up
 from ..convert.added import AddedWeights
 from ..convert.donor import Donor
-from ..fit.calibration import build_calibration, read_texts
-from ..fit.layers import is_added
-from ..loading import load_model, load_norn, load_stored, load_tokenizer, speed_up
+from ..convert.fit.calibration import build_calibration, read_texts
+from ..convert.fit.layers import is_added
 from .run import Run, SegmentTrainer
 from .sequences import IGNORED
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..data import read_records
-from ..loading import load_norn, load_stored, load_tokenizer
+from ..common.data import read_records
+from ..common.loading import load_norn, load_stored, load_tokenizer
 from .run import Run
 from .sequences import Document, Packed, chat_documents, text_document, up_to
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ...configuration_norn import PRESETS, NornConfig
 from ...modeling_norn import NornForCausalLM
+from ..common.data import read_documents
+from ..common.files import read_text
+from ..common.loading import check_types, load_config, load_tokenizer, naming_config
 from ..convert.chat_format import with_chat_format
-from ..data import read_documents
-from ..files import read_text
-from ..loading import check_types, load_config, load_tokenizer, naming_config
 from .run import Run
 from .sequences import Packed, text_document, up_to
 

@@ -18,8 +18,8 @@ from transformers import Trainer, TrainerCallback, TrainingArguments, default_da
 
 from ...cache_norn import NornCache
 from ...contents_norn import CARD
-from ..devices import pick_device, pick_dtype
-from ..files import claimed_model_folder, staged_model_folder
+from ..common.devices import pick_device, pick_dtype
+from ..common.files import claimed_model_folder, staged_model_folder
 from .muon import UnitaryMuon
 
 COMPLETE = "complete"  # a file that marks a checkpoint as wholly written

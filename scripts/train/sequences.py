@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data import Record
-from ..prompts import encode_chat, encode_text, shared_length
+from ..common.data import Record
+from ..common.prompts import encode_chat, encode_text, shared_length
 
 IGNORED = -100
 ROLES = ("system", "user", "assistant", "tool")

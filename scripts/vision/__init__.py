@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from ..options import Device, Dtype, FourBit, Json, Model, Overwrite, Seed
-from ..outputs import check_output, check_weights_output
+from ..common.arguments import Device, Dtype, FourBit, Json, Model, Overwrite, Seed
+from ..common.outputs import check_output, check_weights_output
 
 
 def train_projector(
@@ -68,9 +68,9 @@ def eval_vision(
         raise ValueError("there is nothing to ask about: give --data, --scenes or both")
     if ablate and not data:
         raise ValueError("--ablate needs held-out pictures in --data")
-    from ..eval.arms import Loading
-    from .evaluation import Extras, run
-    from .exam import Exam
+    from ..lab.eval.arms import Loading
+    from ..lab.eval.vision.evaluation import Extras, run
+    from ..lab.eval.vision.exam import Exam
 
     extras = Extras(far, distance, text or [], text_model, peer, ablate, sample)
     run(Loading(model, None, device, dtype, four_bit), Exam(data, scenes, seed), extras, json)

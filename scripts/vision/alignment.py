@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..prompts import encode_text
+from ..common.prompts import encode_text
 from .examples import Example
 from .features import Features
 

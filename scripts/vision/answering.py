@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...cache_norn import NornCache
-from ..data import read_documents
+from ..common.data import read_documents
+from ..common.prompts import IMAGE, Message, encode_chat, encode_text, end_tokens, shared_length, text_part
 from ..engine.pictures import expand_placeholders
-from ..eval.answers import generate, read
-from ..prompts import IMAGE, Message, encode_chat, encode_text, end_tokens, shared_length, text_part
+from ..lab.eval.answers import generate, read
 from .alignment import Alignment
 from .examples import WORDINGS, Example
 from .tree import Branch, Filler, answer_logits, as_filler, grow

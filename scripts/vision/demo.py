@@ -8,13 +8,13 @@ import typer
 
 from ...files_norn import staged_file
 from ...processing_norn import open_picture
-from ..demo import run_script
+from ..chat.demo import run_script
+from ..common.arguments import Device, Dtype, FourBit, Model
+from ..common.loading import load_norn, load_processor
 from ..engine.conversation import Conversation
 from ..engine.events import Done, Settings
-from ..loading import load_norn, load_processor
-from ..options import Device, Dtype, FourBit, Model
+from ..lab.eval.vision.exam import ASKED
 from .boxes import draw_boxes, parse_boxes
-from .exam import ASKED
 from .scenes import draw_scenes
 
 DRAWN = Path("runs/demo-vision.png")

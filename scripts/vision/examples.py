@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from ...processing_norn import open_picture
-from ..data import Record, read_records
+from ..common.data import Record, read_records
 from .boxes import Box
 from .scenes import Scene
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...files_norn import staged_file
 from ...vision_encoder import MERGE
-from ..loading import load_processor, load_stored
+from ..common.loading import load_processor, load_stored
 
 IN_A_LAYER = {
     "layer_norm1": "ln1",

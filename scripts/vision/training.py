@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...contents_norn import CARD
-from ..loading import load_config, load_norn, load_processor, load_stored
+from ..common.loading import load_config, load_norn, load_processor, load_stored
+from ..convert.projector_file import ON_THE_CARD, ProjectorFile
 from ..train.run import Run
 from .alignment import Alignment, Standardised
 from .answering import Lessons, Student
 from .examples import BOX_STEP, Example, from_scene, read_examples
 from .features import Features
-from .projector_file import ON_THE_CARD, ProjectorFile
 from .scenes import COLOURS, SHAPES, draw_scenes
 
 SAVE_EVERY = 20

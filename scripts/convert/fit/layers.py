@@ -1,0 +1,149 @@
+"""Runs the donor one layer at a time, and fits each layer's added weights on the way.
+
+A first pass fits the slot scorers and the holograms, and measures each layer's need for slots. A second, through the
+layers that have a memory, runs Norn beside the donor and fits the memory to the gap between them. Only one layer is
+ever on the device, and no gradient passes through the donor.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ....configuration_norn import NornConfig
+from ....modeling_norn import NornBlock
+from ....positions_norn import NornRotary, locate_tokens, plan_layout, stateless_layout
+from .holograms import fit_holograms
+from .memory import fit_memory
+from .shares import measure_need, shares_for
+from .slots import attend_and_tally, fit_scorer, lifetime_shifts
+
+MEMORY_SEQUENCES = 4  # at least; otherwise a third of the calibration
+
+Weights = dict[str, Tensor]
+
+
+def is_added(name: str) -> bool:
+    return any(part in name for part in (".scorer.", "memory.", "holograms.", "spelling."))
+
+
+@dataclass
+class Progress:
+    """Everything needed to go on from a step."""
+
+    steps_done: int = 0
+    needs: list[float] = field(default_factory=list)
+    explained: list[float] = field(default_factory=list)  # the share of the gap that each memory closes
+    added: Weights = field(default_factory=dict)  # by their names in the model
+    scratch: Weights = field(default_factory=dict)  # the streams [sequences, T, hidden], and samples of scores
+
+
+@dataclass
+class LayerFitter:
+    config: NornConfig
+    donor_weights: Callable[[str], Weights]  # those under a prefix, without it
+    input_ids: Tensor  # [sequences, T]
+    divide_slots: bool
+    device: torch.device
+    dtype: torch.dtype
+    seed: int
+
+    @property
+    def steps(self) -> int:
+        return self.config.num_hidden_layers + max(self.config.memory_layers, default=-1) + 1
+
+    @torch.no_grad()
+    def run(self, progress: Progress) -> Iterator[Progress]:
+        """Updates `progress`, and yields it after each layer of each pass. Sets the config's `slot_shares`."""
+        layers = self.config.num_hidden_layers
+        for step in range(progress.steps_done, self.steps):
+            torch.manual_seed(self.seed + step)  # so that a resumed run gives the same weights
+            if step < layers:
+                self._survey(step, progress)
+            else:
+                self._fit_memory(step - layers, progress)
+            if step == layers - 1:
+                self._scale_lifetimes(progress)
+            progress.steps_done = step + 1
+            yield progress
+
+    def _block(self, index: int, added: Weights) -> NornBlock:
+        prefix, block = f"model.layers.{index}.", NornBlock(self.config, index)
+        own = {name.removeprefix(prefix): weight for name, weight in added.items() if name.startswith(prefix)}
+        block.load_state_dict(self.donor_weights(prefix) | own, strict=False)
+        return block.to(self.device, self.dtype).eval()
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        return self.donor_weights("model.embed_tokens.")["weight"][ids].to(self.dtype)
+
+    def _survey(self, index: int, progress: Progress) -> None:
+        config, block = self.config, self._block(index, {})
+        if index == 0:
+            progress.scratch["donor"] = self._embed(self.input_ids)
+        stream, attention = progress.scratch["donor"], block.self_attn
+        assert attention is not None
+        rotation = NornRotary(config)(torch.arange(stream.shape[1], device=self.device)[None], self.dtype)
+        inputs, worth, need = torch.empty_like(stream), [], 0.0
+        for row, row_inputs in zip(stream.split(1), inputs.split(1), strict=True):
+            hidden = row.to(self.device)
+            row_inputs.copy_(x := block.input_layernorm(hidden))
+            q, k, v = attention.project(x)
+            q, k = rotation(q), rotation(k)
+            heads, tally = attend_and_tally(q[0], k[0], v[0], config.sliding_window)
+            row.copy_(hidden := _add_mlp(block, hidden + (attended := attention.output(heads[None]))))
+            worth.append(tally.cpu())
+            need += measure_need(attention, q, k, v, attended, hidden)
+        progress.needs.append(need)
+        if config.num_slots:
+            weights, progress.scratch[f"scores.{index}"] = fit_scorer(config, inputs, torch.stack(worth), self.device)
+            progress.added |= {f"model.layers.{index}.self_attn.scorer.{name}": each for name, each in weights.items()}
+        if config.archive_tokens and index + 1 == config.hologram_depth:
+            progress.added |= fit_holograms(config, stream.flatten(0, 1), self.input_ids.flatten())
+
+    def _scale_lifetimes(self, progress: Progress) -> None:
+        self.apply_shares(progress)
+        for index, slots in enumerate(self.config.layer_slots if self.config.num_slots else ()):
+            shifts = lifetime_shifts(progress.scratch.pop(f"scores.{index}"), slots, self.config.slot_horizon)
+            progress.added[f"model.layers.{index}.self_attn.scorer.score_bias"] += shifts
+
+    def apply_shares(self, progress: Progress) -> None:
+        if self.divide_slots and len(progress.needs) == self.config.num_hidden_layers:
+            self.config.slot_shares = shares_for(progress.needs)
+
+    def _fit_memory(self, index: int, progress: Progress) -> None:
+        config, block = self.config, self._block(index, progress.added)
+        if index == 0:
+            embeds = self._embed(self.input_ids[: max(MEMORY_SEQUENCES, len(self.input_ids) // 3)])
+            progress.scratch = {"donor": embeds, "norn": embeds.clone()}
+        donor, norn, attention = progress.scratch["donor"], progress.scratch["norn"], block.self_attn
+        assert attention is not None
+        rotary, start = NornRotary(config), torch.zeros(1, dtype=torch.long, device=self.device)
+        tokens = locate_tokens(start, donor.shape[1], None, None, fresh=True)
+        bounded = plan_layout(rotary, tokens, self.dtype, step=False)
+
+        def each_row(stream: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+            return torch.cat([change(row.to(self.device)).cpu() for row in stream.split(1)])
+
+        whole = stateless_layout(rotary, tokens.positions, self.dtype)
+        donor += each_row(donor, lambda row: attention(block.input_layernorm(row), whole, None, None)[0])
+        inputs = each_row(norn, block.input_layernorm)
+        norn += each_row(inputs, lambda row: attention(row, bounded, None, None)[0])
+        if (memory := block.memory) is not None:
+            memory.float()
+            fade_in = start.new_ones(1, donor.shape[1], 1).float() if bounded.fade_in is None else bounded.fade_in
+            weight = (
+                donor.float().norm(dim=-1, keepdim=True).clamp(min=1e-6).reciprocal()
+            )  # later layers see directions
+            gap = donor.float() - norn
+            progress.explained.append(
+                fit_memory(memory, inputs.float(), gap, weight, fade_in[0], config.sliding_window)
+            )
+            norn += each_row(inputs.float(), lambda row: memory(row)[0] * fade_in)
+            progress.added |= memory.cpu().state_dict(prefix=f"model.layers.{index}.memory.")
+        for stream in (donor, norn):
+            stream.copy_(each_row(stream, lambda row: _add_mlp(block, row)))
+
+
+def _add_mlp(block: NornBlock, hidden: Tensor) -> Tensor:
+    return torch.cat([part + block.mlp(block.post_attention_layernorm(part)) for part in hidden.split(1024, 1)], 1)

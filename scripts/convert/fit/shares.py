@@ -1,0 +1,33 @@
+"""Divides the slots between the layers. A few layers do nearly all of a donor's looking back, and many do none."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ....attention_norn import NornAttention
+
+QUERIES = 256  # of each sequence, from its last third
+OPENING = 8  # times the sinks: the first tokens draw attention, but a few slots hold them
+DILUTION = 0.75  # below 1, as the stream grows with depth and so dilutes an early layer's change
+FLOOR = 0.06  # of the mean, which even a layer with no need gets
+
+
+def measure_need(attention: NornAttention, q: Tensor, k: Tensor, v: Tensor, whole: Tensor, stream: Tensor) -> float:
+    """How much a layer's output changes, beside the stream, when it sees only the window and the opening.
+
+    `q` and `k` are rotated. `whole` [1, T, hidden] is the output with every token in sight.
+    """
+    window, sinks = attention.config.sliding_window, attention.config.num_sinks
+    keys = torch.arange(k.shape[2], device=k.device)
+    late = keys[max(window, len(keys) * 2 // 3) :]
+    late = late[:: -(-len(late) // QUERIES)]
+    near = (keys <= late[:, None]) & ((keys > late[:, None] - window) | (keys < OPENING * max(sinks, 1)))
+    windowed = attention.output(F.scaled_dot_product_attention(q[:, :, late], k, v, near, enable_gqa=True))
+    # The variance, since the memory makes up for a change that is the same at every token.
+    change = (whole[0, late].float() - windowed[0]).var(0).sum()
+    return (change / stream[0, late].float().square().sum(1).median() ** DILUTION).item()
+
+
+def shares_for(needs: list[float]) -> list[float]:
+    weights = torch.tensor(needs).clamp(min=1e-12)
+    return [round(share, 3) for share in (FLOOR + (1 - FLOOR) * weights / weights.mean()).tolist()]

@@ -1,0 +1,1 @@
+"""The lab: measures the model and the product. Nothing but the command tree imports it."""

@@ -1,0 +1,203 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ...common.arguments import Device, Dtype, FourBit, Json, Model, Workers
+from ..eval.choices import names, numbers
+from .tasks import tasks
+
+app = typer.Typer(no_args_is_help=True)
+
+SECTIONS = ("short", "long", "batch", "nf4", "rows", "training", "llama.cpp")
+
+Rounds = Annotated[int, typer.Option(min=1, help="Turns that each contender takes; slow measurements take fewer.")]
+Compile = Annotated[bool, typer.Option("--compile/--no-compile", help="Also time the contenders that torch.compile.")]
+
+
+@app.callback()
+def bench() -> None:
+    """Measure speed and memory."""
+
+
+@app.command("kernel")
+def time_scan(
+    lengths: Annotated[
+        str | None, typer.Option(help="Tokens.", show_default="64,512,4096; on a GPU also 16384,65536")
+    ] = None,
+    batches: Annotated[str | None, typer.Option(help="Rows.", show_default="1; on a GPU 1,8")] = None,
+    heads: Annotated[int, typer.Option(min=1, help="Heads of the converted form.")] = 8,
+    width: Annotated[int, typer.Option(min=2, help="Head width of the converted form.")] = 128,
+    copies: Annotated[int, typer.Option(min=1, help="Copies of the converted form.")] = 8,
+    rounds: Rounds = 5,
+    compile: Compile = True,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    json: Json = None,
+) -> None:
+    """The scan beside its peers: as published, and as converted models run it."""
+    token_counts = numbers("--lengths", lengths) if lengths else None
+    row_counts = numbers("--batches", batches) if batches else None
+    if copies > width // 2 + 1:
+        raise ValueError(f"--copies must not exceed the {width // 2 + 1} frequency bins of --width {width}")
+    from ..results import claimed_results
+    from .reports import report_kernel
+    from .scan_peers import Form
+
+    converted = Form(heads, width, copies, unit_keys=True, packed=True)
+    with claimed_results(json):
+        report_kernel(converted, token_counts, row_counts, rounds, compile, device, dtype, json)
+
+
+@app.command("model")
+def time_model(
+    model: Annotated[str | None, typer.Argument(help="A Norn folder or Hub name.", show_default=False)] = None,
+    preset: Annotated[str | None, typer.Option(help="Instead of MODEL: v20-5b or v20-9b, with random weights.")] = None,
+    donor: Annotated[str | None, typer.Option(help="Its folder or Hub name.", show_default="the model's own")] = None,
+    sections: Annotated[
+        str | None, typer.Option(help=f"Some of {', '.join(SECTIONS)}. They add to the results in --json.")
+    ] = None,
+    lengths: Annotated[str | None, typer.Option(help="Long prompts, in tokens.", show_default="512 to 131072")] = None,
+    read_up_to: Annotated[
+        int | None,
+        typer.Option(min=1, help="Past this, only Norn's decoding is timed.", show_default="32768; on a GPU 65536"),
+    ] = None,
+    tokens: Annotated[int, typer.Option(min=1, help="Tokens decoded in each turn.")] = 12,
+    gguf: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="The donor, for llama.cpp's llama-bench.")
+    ] = None,
+    rounds: Rounds = 5,
+    compile: Compile = True,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    json: Json = None,
+) -> None:
+    """A model beside its donor through `generate`: prefill, decoding and the largest batch."""
+    if (model is None) == (preset is None):
+        raise ValueError("give either MODEL or --preset")
+    chosen = names("--sections", sections, SECTIONS) if sections else [*SECTIONS[: None if gguf else -1]]
+    if "llama.cpp" in chosen and not gguf:
+        raise ValueError("the llama.cpp section needs the donor as a GGUF file; pass --gguf")
+    token_counts = numbers("--lengths", lengths) if lengths else None
+    from ..results import claimed_results
+    from .reports import Subject, plan_for, report_model
+
+    plan = plan_for(device, token_counts, read_up_to, rounds, tokens, compile)
+    with claimed_results(json, resumed=True):
+        report_model(Subject(model, preset, donor, device, dtype), chosen, plan, gguf, json)
+
+
+@app.command("memory")
+def count_memory(device: Device = "auto", json: Json = None) -> None:
+    """Bytes that the two presets need in NF4: measured on a GPU, counted from two layers on a CPU."""
+    from ...common.loading import pick_device
+    from ..results import claimed_results, write_results
+    from .memory import describe, run
+
+    with claimed_results(json, plotted=False):
+        results = run(pick_device(device))
+        print(describe(results))
+        if json:
+            write_results(json, results)
+
+
+@app.command("serve")
+def time_server(
+    model: Model,
+    file: Annotated[Path, typer.Argument(help="A long UTF-8 text to ask about.", show_default=False)],
+    tokens: Annotated[int, typer.Option(min=1, help="How much of the text to use.")] = 32768,
+    requests: Annotated[int, typer.Option(min=1, help="Mixed good, malformed and abandoned requests.")] = 1000,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    four_bit: FourBit = False,
+    json: Json = None,
+) -> None:
+    """The server's throughput, its first token after a long document, and its memory over many requests."""
+    from ...common.files import read_text
+    from ...common.loading import load_tokenizer
+    from ...common.prompts import encode_text
+    from ..results import claimed_results, write_results
+    from .serve import run
+
+    with claimed_results(json, plotted=False):
+        tokenizer = load_tokenizer(model)
+        ids = encode_text(tokenizer, read_text(file))
+        if len(ids) < tokens:
+            raise ValueError(f"{file} has {len(ids)} tokens, fewer than --tokens {tokens}")
+        arguments = [model, "--device", device, "--dtype", dtype, *(["--4bit"] if four_bit else [])]
+        results = {}
+        for name, figures in run(arguments, tokenizer.decode(ids[:tokens]), requests):
+            results[name] = figures
+            for figure, value in figures.items():
+                print(f"{name}.{figure}: {round(value, 2) if isinstance(value, float) else value}", flush=True)
+        if json:
+            write_results(json, results)
+
+
+@app.command("recall")
+def time_recall(
+    model: Model,
+    file: Annotated[Path, typer.Argument(help="A UTF-8 text, which is repeated as needed.", show_default=False)],
+    tokens: Annotated[int, typer.Option(min=1024, help="Of the document.")] = 2**20,
+    donor: Annotated[str | None, typer.Option(help="Its folder or Hub name.", show_default="the model's own")] = None,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    json: Json = None,
+) -> None:
+    """Skimming a long document, and the first token of an answer about it."""
+    from ...common.files import read_text
+    from ...common.loading import load_model, load_norn, load_tokenizer
+    from ..results import claimed_results, write_results
+    from .recall import run
+
+    with claimed_results(json, plotted=False):
+        text, norn = read_text(file), load_norn(model, device, dtype)
+        if not (norn.config.archive_tokens and (donor := donor or norn.config.donor)):
+            raise ValueError(f"{model} must have an archive, and a donor or --donor")
+        results = {}
+        for name, figures in run(norn, load_model(donor, device, dtype), load_tokenizer(model), text, tokens):
+            results[name] = figures
+            print(f"{name}: {figures}", flush=True)
+        if json:
+            write_results(json, results)
+
+
+@app.command("commands")
+def time_commands(
+    model: Model,
+    file: Annotated[Path, typer.Argument(help="A UTF-8 text of at least 2,000 words.", show_default=False)],
+    only: Annotated[str | None, typer.Option(help="Some of the commands, such as chat,convert.")] = None,
+    json: Json = None,
+) -> None:
+    """Each command from start to exit, on a small input and on one ten times as large."""
+    from ..results import claimed_results, write_results
+    from .commands import COMMANDS, run
+
+    with claimed_results(json, plotted=False):
+        rows = []
+        for row in run(model, file, names("--only", only, list(COMMANDS)) if only else list(COMMANDS)):
+            print("{command}, {size} {unit}: {seconds} s".format(**row), flush=True)
+            rows.append(row)
+            if json:
+                write_results(json, {"rows": rows})
+
+
+@app.command("options")
+def compare_options(
+    text: Annotated[
+        list[str] | None, typer.Option(help="A file, folder or data set to train on.", show_default="Python's manual")
+    ] = None,
+    steps: Annotated[int, typer.Option(min=1, help="Of each run.")] = 300,
+    seeds: Annotated[int, typer.Option(min=1, help="Runs of each option at its best learning rate.")] = 3,
+    workers: Workers = None,
+    device: Device = "auto",
+    json: Json = None,
+) -> None:
+    """Each block option beside the plain model: loss, time and memory. Run it again with the same --json to resume."""
+    from .options import ARMS, time_early_exit, training_plan
+    from .tasks.run import run_plans
+
+    run_plans({"characters": training_plan(text or [], steps)}, ARMS, seeds, time_early_exit, workers, device, json)
+
+
+app.command()(tasks)

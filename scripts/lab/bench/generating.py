@@ -1,0 +1,92 @@
+"""Times `generate` on one growing sequence, whose cache is kept so that decoding can be timed again."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import CompileConfig, LogitsProcessor, StaticCache
+
+from ..timing import now
+
+SETTLING_TOKENS = 3  # not timed: a CUDA graph is recorded during a call's first steps
+
+
+class _Clock(LogitsProcessor):
+    """Notes when decoding has settled, and the logits of its first step."""
+
+    def __init__(self) -> None:
+        self.calls, self.settled, self.logits = 0, 0.0, torch.empty(0)
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if self.calls == 1:
+            self.logits = scores.clone()
+        if self.calls == SETTLING_TOKENS:
+            self.settled = now(scores.device)
+        self.calls += 1
+        return scores
+
+
+class Stream:
+    def __init__(self, model: Any, length: int, rows: int = 1) -> None:
+        self.model, self.length = model, length
+        seeded = torch.Generator().manual_seed(0)
+        self.ids = torch.randint(model.config.vocab_size, (rows, length), generator=seeded).to(model.device)
+        self.cache: Any = None
+        self.options: dict[str, Any] = {}
+        self.first_step_logits = torch.empty(0)
+
+    def _generate(self, new_tokens: int, **options: Any) -> None:
+        output = self.model.generate(
+            self.ids,
+            attention_mask=torch.ones_like(self.ids),
+            cache=self.cache,
+            max_new_tokens=new_tokens,
+            return_dict_in_generate=True,
+            **options,
+        )
+        self.ids, self.cache = output.sequences, output.cache
+
+    def prefill(self) -> float:
+        """Seconds from an empty cache to the first new token."""
+        self.ids, self.cache = self.ids[:, : self.length], None
+        start = now(self.model.device)
+        self._generate(1)
+        return now(self.model.device) - start
+
+    def decode(self, tokens: int) -> float:
+        """Seconds a token, over `tokens` further tokens."""
+        clock = _Clock()
+        self._generate(1 + SETTLING_TOKENS + tokens, logits_processor=[clock], **self.options)
+        self.first_step_logits = clock.logits
+        return (now(self.model.device) - clock.settled) / tokens
+
+    def train(self) -> float:
+        """Seconds for the loss on the prompt, and every weight's gradient."""
+        start = now(self.model.device)
+        self.model(self.ids, labels=self.ids, use_cache=False).loss.backward()
+        self.model.zero_grad()
+        return now(self.model.device) - start
+
+    def compiled(self, calls: int, tokens: int) -> "Stream":
+        """A copy that decodes through torch.compile, with a static cache that has room for `calls` of `decode`."""
+        twin = Stream(self.model, self.length)
+        settings = CompileConfig(dynamic=False, mode="reduce-overhead" if self.ids.is_cuda else "default")
+        settings._compile_all_devices = True  # generate otherwise compiles on accelerators only
+        twin.ids, twin.options = self.ids, {"compile_config": settings}
+        if self.model.config.model_type == "norn":
+            twin.cache = deepcopy(self.cache)
+            return twin
+        room = self.ids.shape[1] + calls * (1 + SETTLING_TOKENS + tokens)
+        twin.cache = StaticCache(self.model.config, max_cache_len=room)
+        for index, layer in enumerate(self.cache.layers):
+            twin.cache.update(layer.keys, layer.values, index)
+        return twin
+
+    def moved_on(self, length: int) -> "Stream":
+        """A copy of a Norn stream whose counters say that it has read `length` tokens. A step's work is the same."""
+        twin = Stream(self.model, length)
+        twin.cache, gap = deepcopy(self.cache), length - 1 - self.cache.get_seq_length()
+        twin.cache.positions += gap
+        twin.cache.columns += gap
+        return twin

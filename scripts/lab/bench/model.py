@@ -1,0 +1,216 @@
+"""Times a Norn model beside its donor through plain `generate`. Each section yields rows of one contender's time."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from ..timing import relative_error, take_turns
+from .generating import Stream
+from .pairs import Pair
+
+SHORT_PROMPT = 128
+TOLERANCE = 0.25  # of logits; a trained memory and half precision move them a little, and another model wholly
+BATCH_LENGTH = 32768
+CPU_MEMORY = 16 * 2**30  # the memory that the largest batch must fit, where there is no GPU to ask
+FLAT_FROM = 4096
+ROWS = 8
+TRAINED_LENGTHS = (200, 2000)
+MEASURES = ("prefill", "decode", "prefill in a batch", "decode in a batch", "training step")
+
+Row = dict[str, Any]
+Streams = dict[tuple[str, int], Stream]  # by contender and prompt length
+
+
+class Plan(NamedTuple):
+    lengths: Sequence[int]
+    read_up_to: int
+    rounds: int
+    tokens: int
+    compile: bool
+
+
+def _agreement(what: str, actual: torch.Tensor, expected: torch.Tensor) -> Row:
+    error = relative_error(actual, expected)
+    if not error < TOLERANCE:
+        raise ValueError(f"{what} differ by {error:.2g} of their size, so timing them would compare different models")
+    return {"measure": "agreement", "of": what, "relative_error": error}
+
+
+@torch.no_grad()
+def check_outputs(pair: Pair) -> Row:
+    if pair.norn.config.vocab_size != pair.donor.config.vocab_size:
+        raise ValueError("the model and the donor have different vocabularies; pass its own donor as --donor")
+    ids = Stream(pair.norn, min(SHORT_PROMPT, pair.norn.config.sliding_window)).ids
+    return _agreement("Norn's and the donor's logits inside the window", *(model(ids).logits for model in pair))
+
+
+def _timed(
+    measure: str, timers: Mapping[tuple[str, int], Callable[[], float]], rounds: int, **limit: float
+) -> list[Row]:
+    times = take_turns(timers, rounds, **limit)
+    return [{"measure": measure, "contender": name, "length": length, **time} for (name, length), time in times.items()]
+
+
+def _read(pair: Pair, length: int, plan: Plan, streams: Streams) -> Iterator[Row]:
+    new = {(name, length): Stream(model, length) for name, model in pair._asdict().items()}
+    try:
+        rows = _timed("prefill", {key: stream.prefill for key, stream in new.items()}, plan.rounds)
+    except torch.OutOfMemoryError:
+        del new["donor", length]
+        rows = [{"measure": "prefill", "contender": "donor", "length": length, "not_measured": "out of memory"}]
+    if len(new) == 1:
+        rows += _timed("prefill", {key: stream.prefill for key, stream in new.items()}, plan.rounds)
+    streams |= new
+    yield from rows
+
+
+def _add_compiled(streams: Streams, keys: Sequence[tuple[str, int]], plan: Plan) -> Iterator[Row]:
+    """Compiles, and checks the compiled step against the eager one."""
+    for name, length in keys:
+        eager = streams[name, length]
+        twin = eager.compiled(plan.rounds + 2, plan.tokens)
+        twin.decode(1)
+        if not hasattr(twin.model, "_compiled_call"):
+            reason = "generate does not compile this model"
+            yield {"measure": "decode", "contender": f"{name} compiled", "length": length, "not_measured": reason}
+            continue
+        eager.decode(1)
+        what = f"the compiled and eager logits of {name} after {length} tokens"
+        yield _agreement(what, twin.first_step_logits, eager.first_step_logits)
+        twin.decode(1)
+        streams[f"{name} compiled", length] = twin
+
+
+def _decode(streams: Streams, plan: Plan) -> list[Row]:
+    timers: dict[tuple[str, int], Callable[[], float]] = {
+        key: partial(stream.decode, plan.tokens) for key, stream in streams.items()
+    }
+    return _timed("decode", timers, plan.rounds, patience=float("inf"))
+
+
+def _warm_up(pair: Pair) -> None:
+    for model in pair:
+        stream = Stream(model, SHORT_PROMPT)
+        stream.prefill()
+        stream.decode(1)
+
+
+def short(pair: Pair, plan: Plan) -> Iterator[Row]:
+    streams: Streams = {}
+    _warm_up(pair)
+    yield from _read(pair, SHORT_PROMPT, plan, streams)
+    if plan.compile:
+        yield from _add_compiled(streams, list(streams), plan)
+    yield from _decode(streams, plan)
+
+
+def long(pair: Pair, plan: Plan) -> Iterator[Row]:
+    """Each length is read from an empty cache, which is the donor's fastest way. Then all decode in turns."""
+    streams: Streams = {}
+    _warm_up(pair)
+    read = [length for length in plan.lengths if length <= plan.read_up_to]
+    for length in read:
+        yield from _read(pair, length, plan, streams)
+    for length in plan.lengths[len(read) :]:
+        streams["norn", length] = streams["norn", read[-1]].moved_on(length)
+    if plan.compile:
+        # Norn's step has one shape. The donor's is compiled anew for each length, so only for its longest.
+        donor = [key for key in streams if key[0] == "donor"]
+        yield from _add_compiled(streams, [*(key for key in streams if key[0] == "norn"), *donor[-1:]], plan)
+    unread = {"cache": f"not read: the cache after {read[-1]} tokens, with its positions moved on to this length"}
+    yield from (row if row["length"] in read else row | unread for row in _decode(streams, plan))
+
+
+def batch(pair: Pair, plan: Plan) -> Iterator[Row]:
+    """Counted, not run: the rows whose caches fit beside the weights, from the bytes of a real cache."""
+    device = pair.norn.device
+    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else CPU_MEMORY
+    for name, model in pair._asdict().items():
+        stream = Stream(model, SHORT_PROMPT)
+        stream.prefill()
+        if name == "norn":
+            row_bytes = stream.cache.nbytes
+        else:
+            held = sum(layer.keys.nbytes + layer.values.nbytes for layer in stream.cache.layers)
+            row_bytes = held * BATCH_LENGTH // SHORT_PROMPT
+        weights = model.get_memory_footprint()
+        sizes = {"memory": memory, "weights": weights, "cache_a_row": row_bytes}
+        rows = max(0, (memory - weights) // row_bytes)
+        yield {"measure": "largest batch", "contender": name, "length": BATCH_LENGTH, "rows": rows, "bytes": sizes}
+
+
+def rows_together(pair: Pair, plan: Plan) -> Iterator[Row]:
+    """The short prompt in several rows at once. Rates are those of each row."""
+    _warm_up(pair)
+    streams = {(name, SHORT_PROMPT): Stream(model, SHORT_PROMPT, ROWS) for name, model in pair._asdict().items()}
+    yield from _timed("prefill in a batch", {key: stream.prefill for key, stream in streams.items()}, plan.rounds)
+    yield from (row | {"measure": "decode in a batch"} for row in _decode(streams, plan))
+
+
+def training(pair: Pair, plan: Plan) -> Iterator[Row]:
+    for model in pair:
+        Stream(model, 2).train()
+    for length in TRAINED_LENGTHS:
+        timers = {(name, length): Stream(model, length).train for name, model in pair._asdict().items()}
+        yield from _timed("training step", timers, plan.rounds)
+
+
+SECTIONS = {"short": short, "long": long, "batch": batch, "nf4": short, "rows": rows_together, "training": training}
+
+
+def seconds_by_length(rows: Sequence[Row], measure: str) -> dict[str, dict[int, float]]:
+    """For each contender; the NF4 section's carry its name."""
+    curves: dict[str, dict[int, float]] = {}
+    for row in rows:
+        if row["measure"] == measure and "seconds" in row:
+            name = row["contender"] + (" in NF4" if row["section"] == "nf4" else "")
+            curves.setdefault(name, {})[row["length"]] = row["seconds"]
+    return {name: dict(sorted(curve.items())) for name, curve in curves.items()}
+
+
+def overtakes_at(speedups: dict[int, float]) -> int | None:
+    """The shortest length from which Norn is faster at every length measured."""
+    behind = max((length for length, speedup in speedups.items() if speedup <= 1), default=0)
+    return min((length for length in speedups if length > behind), default=None)
+
+
+def summarise(rows: Sequence[Row]) -> dict[str, Any]:
+    comparisons, spreads = [], []
+    for measure in MEASURES:
+        curves = seconds_by_length(rows, measure)
+        for name, ours in curves.items():
+            if not name.startswith("norn"):
+                continue
+            for rival, theirs in curves.items():
+                speedups = {length: theirs[length] / ours[length] for length in ours if length in theirs}
+                if speedups and not rival.startswith("norn") and ("NF4" in name) == ("NF4" in rival):
+                    names = {"measure": measure, "contender": name, "rival": rival}
+                    comparisons.append({**names, "speedups": speedups, "overtakes_at": overtakes_at(speedups)})
+            a_token = {n: time / (n if measure == "prefill" else 1) for n, time in ours.items() if n >= FLAT_FROM}
+            if len(a_token) > 1:
+                spread = max(a_token.values()) / min(a_token.values())
+                spreads.append({"measure": measure, "contender": name, "lengths": [*a_token], "spread": spread})
+    return {"comparisons": comparisons, "slowest_over_fastest_token": spreads}
+
+
+def describe(row: Row) -> str:
+    if row["measure"] == "agreement":
+        return f"{row['section']}: {row['of']} agree to {row['relative_error']:.1e}"
+    if "seconds" in row:
+        figure = f"{(1 if row['measure'].startswith('decode') else row['length']) / row['seconds']:.1f} tokens/s"
+    else:
+        figure = row.get("not_measured") or f"{row['rows']} rows (counted)"
+    note = f" ({row['cache']})" if "cache" in row else ""
+    return f"{row['section']}: {row['measure']} at {row['length']} tokens, {row['contender']}: {figure}{note}"
+
+
+def describe_summary(summary: dict[str, Any]) -> Iterator[str]:
+    for row in summary["comparisons"]:
+        ratios = ", ".join(f"{speedup:.2f}x at {length}" for length, speedup in row["speedups"].items())
+        ahead = f"ahead from {row['overtakes_at']}" if row["overtakes_at"] else "does not overtake"
+        yield f"{row['measure']}, {row['contender']} against {row['rival']}: {ratios}; {ahead}"
+    for row in summary["slowest_over_fastest_token"]:
+        span = f"from {row['lengths'][0]} to {row['lengths'][-1]}"
+        yield f"{row['measure']}, {row['contender']}: the time a token varies by {row['spread'] - 1:.0%} {span}"

@@ -1,0 +1,133 @@
+"""Runs the speed benchmarks, and prints, saves and draws each row as it comes."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ....configuration_norn import NornConfig
+from ...common.loading import pick_device, pick_dtype
+from ..results import command, hardware, stamp, write_results
+from . import kernel, llama_cpp, model
+from .pairs import Pair, load_pair, random_pair
+from .plots import plot_kernel, plot_model
+from .scan_peers import Form, peers
+
+
+def report_kernel(
+    converted: Form,
+    lengths: Sequence[int] | None,
+    batches: Sequence[int] | None,
+    rounds: int,
+    compile: bool,
+    device: str,
+    dtype: str,
+    path: Path | None,
+) -> None:
+    place = pick_device(device)
+    precision, gpu = pick_dtype(dtype, place), place.type == "cuda"
+    lengths = lengths or ([64, 512, 4096, 16384, 65536] if gpu else [64, 512, 4096])
+    batches = batches or ([1, 8] if gpu else [1])
+    forms = {"converted": converted, "published": kernel.PUBLISHED}
+    setting = {"device": str(place), "dtype": str(precision), "forms": {n: form._asdict() for n, form in forms.items()}}
+    rows = []
+    with torch.cuda.device(place if gpu else -1):  # the peers launch on the current GPU
+        for row in kernel.run(forms, peers(gpu, compile), batches, lengths, place, precision, rounds):
+            print(kernel.describe(row), flush=True)
+            rows.append(row)
+            if path:
+                write_results(path, {**setting, "rows": rows})
+    if path:
+        plot_kernel(rows, path.with_suffix(".png"))
+    if disagreeing := sorted({name for row in rows for name in row.get("disagreeing", ())}):
+        raise ValueError(f"Norn's scan disagrees with {', '.join(disagreeing)}; those cases have no comparison")
+
+
+class Subject(NamedTuple):
+    """What `norn bench model` times: a model, or a preset."""
+
+    model: str | None
+    preset: str | None
+    donor: str | None
+    device: str
+    dtype: str
+
+    def load(self, four_bit: bool) -> Pair:
+        if self.model:
+            return load_pair(self.model, self.donor, self.device, self.dtype, four_bit)
+        config = NornConfig.from_preset(str(self.preset), num_sinks=4, num_slots=512)
+        return random_pair(config, self.device, self.dtype, four_bit)
+
+    def setting(self) -> dict[str, Any]:
+        place = pick_device(self.device)
+        resolved = self._replace(device=str(place), dtype=str(pick_dtype(self.dtype, place)))
+        return {"subject": resolved._asdict(), "hardware": hardware()}
+
+
+def plan_for(
+    device: str, lengths: Sequence[int] | None, read_up_to: int | None, rounds: int, tokens: int, compile: bool
+) -> model.Plan:
+    cpu = pick_device(device).type == "cpu"
+    lengths = lengths or ([512, 1024, 2048, 4096, 8192, 32768, 131072] if cpu else [1024, 4096, 16384, 65536, 131072])
+    read_up_to = read_up_to or (32768 if cpu else 65536)
+    if lengths[0] > read_up_to:
+        raise ValueError(f"--lengths needs one that is read, of at most --read-up-to {read_up_to}")
+    return model.Plan(lengths, read_up_to, rounds, tokens, compile)
+
+
+def _earlier_results(path: Path | None, setting: dict[str, Any]) -> dict[str, Any]:
+    if not (path and path.exists()):
+        return {"commands": {}, "rows": []}
+    try:
+        earlier = json.loads(path.read_bytes())
+    except ValueError:
+        earlier = None
+    if not isinstance(earlier, dict) or any(earlier.get(key) != value for key, value in setting.items()):
+        raise FileExistsError(f"{path} holds something other than this model's timings on this machine; name another")
+    return earlier
+
+
+def _sections(subject: Subject, chosen: Sequence[str], plan: model.Plan, gguf: Path | None) -> Iterator[model.Row]:
+    runs: dict[str, Callable[[Pair, model.Plan], Iterator[model.Row]]] = dict(model.SECTIONS)
+    if gguf:
+        runs["llama.cpp"] = partial(llama_cpp.run, gguf)
+    for four_bit in (False, True):
+        if not (sections := [name for name in chosen if (name == "nf4") == four_bit]):
+            continue
+        torch.compiler.reset()  # frees the last pair's graphs
+        pair = subject.load(four_bit)
+        if four_bit and pair.norn.device.type == "cpu":
+            plan = plan._replace(compile=False)  # bitsandbytes' products are opaque to the compiler
+        for name in sections:
+            yield from ({"section": name, **row} for row in chain([model.check_outputs(pair)], runs[name](pair, plan)))
+        del pair
+
+
+def report_model(
+    subject: Subject, chosen: Sequence[str], plan: model.Plan, gguf: Path | None, path: Path | None
+) -> None:
+    if "llama.cpp" in chosen:
+        llama_cpp.find_program()
+    setting = subject.setting()
+    earlier = _earlier_results(path, setting)
+    commands, rows, begun = earlier["commands"], earlier["rows"], set()
+    stamps = earlier.get("stamps") or {section: {key: earlier.get(key) for key in stamp()} for section in commands}
+    for row in _sections(subject, chosen, plan, gguf):
+        print(model.describe(row), flush=True)
+        if (section := row["section"]) not in begun:
+            begun.add(section)
+            rows = [kept for kept in rows if kept["section"] != section]
+            commands[section], stamps[section] = command(), stamp()
+        rows.append(row)
+        if path:
+            write_results(
+                path, {**setting, "commands": commands, "stamps": stamps, **model.summarise(rows), "rows": rows}
+            )
+    for line in model.describe_summary(model.summarise(rows)):
+        print(line)
+    if path:
+        plot_model(rows, path.with_suffix(".png"))

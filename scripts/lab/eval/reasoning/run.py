@@ -1,0 +1,90 @@
+"""Asks each model what the results file lacks, and keeps every prompt, reply and verdict."""
+
+import re
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from time import monotonic
+
+from ...record import Record, note, open_record
+from ...tables import Row
+from .asking import Answerer, Asking
+from .grading import Reply, grade
+from .local import LocalModel
+from .report import plot_reasoning, summarise
+from .server import ServedModel
+from .suite import Case
+
+SECONDS_A_SAVE = 30
+
+
+def find_models(sources: Sequence[str], device: str, dtype: str, four_bit: bool) -> list[Answerer]:
+    models: dict[str, Answerer] = {}
+    for source in sources:
+        served = re.match("https?://", source, re.IGNORECASE)
+        model: Answerer = ServedModel(source) if served else LocalModel(source, device, dtype, four_bit)
+        if models.setdefault(model.name, model) is not model:
+            raise ValueError(f"{model.name} is given twice")
+    return list(models.values())
+
+
+def graded(case: Case, reply: Reply) -> Row:
+    given, verdict = grade(case.question, reply)
+    return {
+        "case": case.name,
+        "group": case.group,
+        "question": case.question.text,
+        "answer": case.question.answer,
+        "reply": reply.text,
+        "given": given,
+        "verdict": verdict,
+        "correct": verdict == "right",
+        "guessing": round(case.guessing, 4),
+    }
+
+
+def regrade(record: Record, cases: dict[str, Case]) -> None:
+    """Stored replies are judged afresh, so that the models in one file are all held to the same rules."""
+    for readings in record.readings.values():
+        for name in readings.keys() & cases.keys():
+            (row,) = readings[name]
+            if row["question"] != cases[name].question.text:
+                raise ValueError(f'{record.path} holds another question as "{name}"; choose another --json')
+            readings[name] = [graded(cases[name], Reply(row["reply"], row["verdict"] == "cut off"))]
+
+
+def measure(model: Answerer, cases: Sequence[Case], asking: Asking, record: Record) -> None:
+    lacking = {case.name: case for case in cases if record.lacking([model.name], case.name)}
+    if not lacking:
+        return
+    note(f"{model.name}: {len(lacking)} questions to answer")
+    rows: dict[str, list[Row]] = {}
+    saved_at = monotonic()
+    try:
+        with closing(model.answer({name: case.question.text for name, case in lacking.items()}, asking)) as replies:
+            for name, reply in replies:
+                rows[name] = [graded(lacking[name], reply)]
+                if monotonic() - saved_at > SECONDS_A_SAVE:
+                    record.add(model.name, rows)
+                    note(f"{model.name}: {len(rows)} of {len(lacking)} answered")
+                    saved_at = monotonic()
+    finally:
+        if rows:
+            record.add(model.name, rows)
+
+
+def run(models: list[Answerer], suite: list[Case], limit: int, asking: Asking, seed: int, path: Path | None) -> None:
+    settings = {
+        "measure": "reasoning",
+        "seed": seed,
+        "direct": asking.direct,
+        "max_tokens": asking.max_tokens,
+        "messages": asking.messages("{question}"),
+    }
+    with open_record(path, settings, {}, summarise, plot_reasoning) as record:
+        regrade(record, {case.name: case for case in suite})
+        for model in models:
+            with model.opened() as identity:
+                record.identify({model.name: identity})
+                measure(model, suite[:limit], asking, record)
+        record.save()

@@ -1,0 +1,1 @@
+"""`norn eval vision`."""
