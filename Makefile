@@ -5,7 +5,7 @@ BIN := .venv/bin
 .PHONY: weights gpu demo demo-vision test lint types
 
 demo: .venv/core models/norn-135m
-	$(BIN)/python -m norn.scripts.demo models/norn-135m
+	$(BIN)/python -m norn.scripts.chat.demo models/norn-135m
 
 models/norn-135m: $(wildcard *.py) weights/norn-135m.safetensors | .venv/core
 	$(BIN)/norn convert HuggingFaceTB/SmolLM2-135M-Instruct $@ --weights weights/norn-135m.safetensors --overwrite
@@ -24,7 +24,7 @@ test: lint types models/norn-135m models/norn-135m-vision
 gpu: .venv/dev
 	$(BIN)/python -c "import torch; torch.cuda.init()"
 	$(BIN)/pip install --quiet --editable ".[bench]"
-	OMP_NUM_THREADS=1 $(BIN)/pytest tests/test_fused_titans_hrr.py tests/test_scan_titans_hrr.py -n 8 -k "not compiles"
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/model/test_fused_titans_hrr.py tests/model/test_titans_hrr_scan.py -n 8 -k "not compiles"
 	$(BIN)/norn bench kernel --device cuda --json results/bench-kernel-gpu.json
 	$(BIN)/norn bench model --preset v20-5b --device cuda --rounds 3 --sections short,long,batch,nf4 \
 		--json results/bench-model-gpu.json

@@ -9,16 +9,18 @@ if TYPE_CHECKING:
     from .modeling_norn import NornForCausalLM as NornForCausalLM
     from .modeling_norn import NornForSequenceClassification as NornForSequenceClassification
     from .modeling_norn import NornModel as NornModel
+    from .titans_hrr_layer import TitansHRR as TitansHRR
     from .titans_hrr_layer import titans_hrr as titans_hrr
 
-_MODULES = {
-    "NornCache": "cache_norn",
-    "NornConfig": "configuration_norn",
-    "NornForCausalLM": "modeling_norn",
-    "NornForSequenceClassification": "modeling_norn",
-    "NornModel": "modeling_norn",
-    "titans_hrr": "titans_hrr_layer",
+_NAMES = {
+    "cache_norn": ("NornCache",),
+    "configuration_norn": ("NornConfig",),
+    "memory_low_rank": ("LowRankMemory", "Update", "unit"),
+    "modeling_norn": ("MEMORIES", "NornForCausalLM", "NornForSequenceClassification", "NornModel"),
+    "titans_hrr_layer": ("TitansHRR", "titans_hrr"),
+    "scripts.common.prompts": ("encode_chat",),
 }
+_MODULES = {name: module for module, names in _NAMES.items() for name in names}
 __all__ = list(_MODULES)
 
 

@@ -1,7 +1,7 @@
 """Window, sinks and slots in one softmax.
 
 Sinks and slots share one bank: a sink is a token whose priority nothing can beat.
-Shapes as in positions_norn.py, with H key/value heads that each serve G query heads.
+Shapes as in layout_norn.py, with H key/value heads that each serve G query heads.
 """
 
 from typing import NamedTuple
@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from .configuration_norn import NornConfig
 from .kernels_norn import Part, attend, linear
-from .positions_norn import BLOCK, EMPTY, POSITION_RANGE, Bank, Layout, Step, as_bias, host_can_read
-from .slots_norn import SlotScorer
+from .layout_norn import BLOCK, Bank, Layout, Step, as_bias, attend_causally
+from .positions_norn import host_can_read
+from .slots_norn import EMPTY, POSITION_RANGE, SlotScorer
 
 
 class Entries(NamedTuple):
@@ -83,8 +84,8 @@ class NornAttention(nn.Module):
     ) -> tuple[Tensor, Entries | None, Tensor | None]:
         """`remarks` [B, W] are the remark scores of the tokens in the ring. Returns the output and both anew."""
         q, k, v = self.project(x)
-        if layout.stateless:
-            return self.output(self.attend_to_all(layout.rotation(q), layout.rotation(k), v, layout)), None, None
+        if layout.attend is not None:
+            return self.output(layout.attend(layout.rotation(q), layout.rotation(k), v)), None, None
         priority, new_remarks = self._score(x, layout, heads=k.shape[1])
         new = Entries(layout.rotation(k), v, priority)
         attends_to_all = self.config.full_prefill and state is None
@@ -121,7 +122,7 @@ class NornAttention(nn.Module):
     def attend_to_all(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
         """The donor's attention, on rotated queries and keys."""
         if layout.mask is None and layout.starts is None:
-            return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+            return attend_causally(q, k, v)
         visible = q.new_ones(1, q.shape[2], q.shape[2], dtype=torch.bool).tril()
         if layout.mask is not None:
             visible = visible & layout.mask[:, None]

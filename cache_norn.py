@@ -16,13 +16,15 @@ from transformers import Cache
 
 from .attention_norn import Entries
 from .files_norn import staged_file
+from .identity_norn import Origin
 from .memory_layer import MemoryState
-from .positions_norn import EMPTY, POSITION_RANGE
 from .recall_archive import NO_ID, Archive, archive_bytes
+from .slots_norn import EMPTY, POSITION_RANGE
 
 STATE_FORMAT_VERSION = 3
 BACKLOG = 2**15  # columns that compiled calls can record before any other use of the cache
 SKIPPED, STARTS = -2, -4  # as recorded: a skipped token, and STARTS - id for the first token of a document
+STORED_AS = {"matrix": "trace"}  # a field's name in saved states
 IN_FP32 = (".trace", ".remarks")  # whatever the model's dtype
 
 
@@ -36,15 +38,6 @@ class LayerState(NamedTuple):
 
 
 PARTS: dict[str, Any] = {"attention": Entries, "memory": MemoryState, "second_memory": MemoryState}
-
-
-class Origin(NamedTuple):
-    """The model that wrote a cache."""
-
-    name: str
-    weights_id: str | None
-    settings: dict[str, object]  # the config fields that shape the state
-    fingerprints: dict[str, list[str]] = {}  # see identity_norn.py
 
 
 class NornCache(Cache):
@@ -157,8 +150,14 @@ class NornCache(Cache):
                 named[f"layers.{index}.remarks"] = layer.remarks
             for part in PARTS:
                 fields = {} if (state := getattr(layer, part)) is None else state._asdict()
-                named |= {f"layers.{index}.{part}.{field}": tensor for field, tensor in fields.items()}
+                named |= {
+                    f"layers.{index}.{part}.{STORED_AS.get(field, field)}": tensor for field, tensor in fields.items()
+                }
         return named
+
+    def layer_states(self) -> list[Any]:
+        """Each is None until the cache has read something."""
+        return self.layers or [None] * self.positions.shape[1]
 
     def updated_in_place(self) -> list[Tensor]:
         return [*self.tensors().values(), self.columns, self._backlog, self._backlog_size]
@@ -169,7 +168,7 @@ class NornCache(Cache):
         for index in range(self.positions.shape[1]):
             parts = {}
             for part, kind in PARTS.items():
-                names = [f"layers.{index}.{part}.{field}" for field in kind._fields]
+                names = [f"layers.{index}.{part}.{STORED_AS.get(field, field)}" for field in kind._fields]
                 if any(name in named for name in names):
                     parts[part] = kind(*(named[name] for name in names))
             remarks = named[f"layers.{index}.remarks"] if "attention" in parts else None
@@ -282,26 +281,8 @@ class NornCache(Cache):
             raise ValueError("a call that was writing this cache did not finish; use a copy from before, or a new one")
 
     def check_origin(self, model: Origin) -> None:
-        if self.origin is None:
-            return
-        ours, theirs = self.origin.fingerprints, model.fingerprints
-        agree = {group: any(map(str.__eq__, ours[group], theirs[group])) for group in ours.keys() & theirs.keys()}
-        if self.origin.weights_id != model.weights_id and not agree.get("projections"):
-            raise ValueError(
-                f"this state was written by another model: {self.origin.name} (weights {self.origin.weights_id}), "
-                f"not {model.name} (weights {model.weights_id})"
-            )
-        for field, value in self.origin.settings.items():
-            if value != model.settings[field]:
-                raise ValueError(
-                    f"this state was written by {self.origin.name} with {field}={value}, "
-                    f"and {model.name} has {field}={model.settings[field]}"
-                )
-        if not all(agree.values()):
-            raise ValueError(
-                f"this state was written by {self.origin.name} with other weights than {model.name} has now: "
-                "they have been trained, edited or given an adapter. Read the text again"
-            )
+        if self.origin is not None:
+            self.origin.check(model)
 
     def save(self, path: str | os.PathLike, extra: dict[str, str] | None = None) -> None:
         """Writes one safetensors file, whole or not at all. `extra` comes back as the loaded cache's `.extra`."""

@@ -15,6 +15,8 @@ if Version(transformers.__version__).release < (5, 27):
 FORMAT_VERSION = 3
 MOST_ARCHIVE_TOKENS = 2**24
 ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+# What `memory_type` can name. modeling_norn.py fills in these four classes, and a user may add others.
+MEMORIES: dict[str, Any] = dict.fromkeys(("hrr", "delta", "rotation", "unitary"))
 
 _V20 = {
     "vocab_size": 151936,
@@ -34,6 +36,16 @@ _V20 = {
     "memory_copies": 1,
 }
 PRESETS = {
+    "small": {  # trains on a CPU
+        "hidden_size": 128,
+        "num_hidden_layers": 4,
+        "intermediate_size": 384,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "sliding_window": 128,
+        "num_slots": 0,
+        "tie_word_embeddings": True,
+    },
     "v20-5b": {**_V20, "hidden_size": 2560, "num_hidden_layers": 36, "intermediate_size": 9728},
     "v20-9b": {**_V20, "hidden_size": 4096, "num_hidden_layers": 32, "intermediate_size": 14336},
 }
@@ -212,9 +224,18 @@ class NornConfig(transformers.PreTrainedConfig):
         return [1 + round(stop * unit) - round(start * unit) for start, stop in pairwise(edges)]
 
     @property
+    def has_block_options(self) -> bool:
+        return self.early_exit or self.depth_buffer or self.mlp_type == "mixture"
+
+    @property
     def largest_bank(self) -> int:
         """The most tokens that any layer keeps from beyond the window."""
         return self.num_sinks + max(self.layer_slots)
+
+    @property
+    def most_memory_features(self) -> int:
+        """A key's entries, and every pair of them."""
+        return self.memory_head_dim * (self.memory_head_dim + 1) // 2
 
     def check(self) -> None:
         """Refuses what cannot work. The model calls it again, since `from_pretrained` sets fields afterwards."""
@@ -256,12 +277,28 @@ class NornConfig(transformers.PreTrainedConfig):
             raise ValueError("recalled text is re-read through the window, so archive_tokens needs a sliding_window")
         if self.vision_config is not None and self.image_token_id not in range(self.vocab_size):
             raise ValueError(f"a vision_config needs an image_token_id below vocab_size, not {self.image_token_id}")
+        self._check_memories()
 
-        from .memories_norn import check_memory  # the memories import this file
-
-        check_memory(self, self.memory_type)
-        if self.second_memory_type is not None:
-            check_memory(self, self.second_memory_type)
+    def _check_memories(self) -> None:
+        kinds = {"memory_type": self.memory_type, "second_memory_type": self.second_memory_type or self.memory_type}
+        for field, kind in kinds.items():
+            self._check_choice(field, kind, tuple(MEMORIES))
+        if self.memory_shared_conv and not self.memory_key_conv:
+            raise ValueError("memory_shared_conv needs the convolution that memory_key_conv=False removes")
+        width, size = self.memory_head_dim, self.memory_feature_dim
+        if "hrr" in kinds.values() and self.memory_copies > width // 2 + 1:
+            raise ValueError(
+                f"memory_copies ({self.memory_copies}) must not exceed the {width // 2 + 1} frequency bins of "
+                f"memory_head_dim {width}: further copies would repeat the first"
+            )
+        if "delta" in kinds.values():
+            self._check_choice("memory_features", self.memory_features, ("quad2", "none", "rand_linear"))
+            fits = size is None or (isinstance(size, int) and width < size <= self.most_memory_features)
+            if self.memory_features != "none" and not fits:
+                raise ValueError(
+                    f"memory_feature_dim must be a whole number above memory_head_dim ({width}) and at most "
+                    f"{self.most_memory_features}, not {size!r}"
+                )
 
     def _check_options(self) -> None:
         self._check_choice("mlp_type", self.mlp_type, ("swiglu", "mixture"))

@@ -1,4 +1,7 @@
-"""What a model's folder consists of. Only these files are ever replaced or published. Imports nothing heavy."""
+"""What a model's folder consists of, and so all that is ever replaced or published. Imports nothing heavy.
+
+No file holds a path of this machine: a config calls a local donor by an alias, noted in the Hugging Face cache.
+"""
 
 import hashlib
 import json
@@ -23,7 +26,7 @@ ENTRY_MODULES = ("configuration_norn", "modeling_norn", "processing_norn")  # th
 LFS_POINTER = b"version https://git-lfs"
 
 
-def is_paper(name: str) -> bool:
+def is_card_or_licence(name: str) -> bool:
     return name == CARD or bool(LICENCES.fullmatch(name))
 
 
@@ -35,7 +38,9 @@ def model_files(folder: Path) -> list[str]:
     """The names of the model's weights, settings, tokenizer, code, card and licences."""
     paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
     names = (path.relative_to(folder).as_posix() for path in paths if not path.is_dir())
-    return sorted({name for name in names if is_data(name) or is_paper(name)} | code_files(folder, present=True))
+    return sorted(
+        {name for name in names if is_data(name) or is_card_or_licence(name)} | code_files(folder, present=True)
+    )
 
 
 def code_files(folder: Path, present: bool) -> set[str]:

@@ -1,4 +1,4 @@
-"""Triton kernels for the Titans-HRR scan. scan_titans_hrr.py defines the recurrence and the layouts.
+"""Triton kernels for the Titans-HRR scan. titans_hrr_scan.py defines the recurrence and the layouts.
 
 A tile is CHUNK tokens by BLOCK bins of one head, and a complex tile is a (real, imaginary) pair. Inside a chunk
 every state is one product with a triangular matrix of retentions. Between chunks only the state is carried.
@@ -118,8 +118,8 @@ def _chunk_rows(row, chunk, length, S: tl.constexpr):
 
 
 @triton.jit
-def _gates(retention, scale, rows, tokens_left, S: tl.constexpr):
-    """Each token's scale, and products of retentions: before each token, after it, between two, and over the chunk."""
+def _gates(retention, strength, rows, tokens_left, S: tl.constexpr):
+    """Strengths, and products of retentions: before each token, after it, between two, and over the chunk."""
     first, offsets, valid = rows
     t = tl.arange(0, CHUNK)
     at = retention + first + offsets
@@ -129,7 +129,7 @@ def _gates(retention, scale, rows, tokens_left, S: tl.constexpr):
     between = tl.cumprod(tl.where(t[:, None] > t[None, :] + 1, previous[:, None], 1.0), 0)
     between = tl.where(t[:, None] > t[None, :], between, 0.0)
     whole = tl.sum(tl.where(t == 0, after, 0.0)) * tl.load(retention + first)
-    return tl.load(scale + first + offsets, valid, 0.0)[:, None], before[:, None], after[:, None], between, whole
+    return tl.load(strength + first + offsets, valid, 0.0)[:, None], before[:, None], after[:, None], between, whole
 
 
 @triton.jit
@@ -148,7 +148,7 @@ def _bind(k, v, rows, key_bins, value_bins, weight, S: tl.constexpr):
 
 @triton.jit(do_not_specialize=["length", "segments", "span"])
 def sweep_kernel(
-    q, k, v, retention, scale, first, summaries, kept, edges, last, y, length, segments, span,
+    q, k, v, retention, strength, first, summaries, kept, edges, last, y, length, segments, span,
     S: tl.constexpr, SUMMARISE: tl.constexpr, REVERSE: tl.constexpr,
 ):  # fmt: skip
     """Carries one copy through a segment of `span` chunks.
@@ -172,7 +172,7 @@ def sweep_kernel(
     for i in tl.range(segment * span, tl.minimum(segment * span + span, chunks), num_stages=3):
         chunk = chunks - 1 - i if REVERSE else i
         rows = _chunk_rows(row, chunk, length, S)
-        size, before, after, between, whole = _gates(retention, scale, rows, length - chunk * CHUNK, S)
+        size, before, after, between, whole = _gates(retention, strength, rows, length - chunk * CHUNK, S)
         writes = _bind(k, v, rows, _rotate(bins, copy, S), bins, 1.0 if REVERSE else size, S)
         if edges is not None:
             _store_state(edges, row * chunks + chunk, copy, bins, (real, imag), S)
@@ -192,12 +192,12 @@ def sweep_kernel(
 
 
 @triton.jit(do_not_specialize=["length"])
-def read_kernel(q, k, v, retention, scale, edges, y, length, S: tl.constexpr):
+def read_kernel(q, k, v, retention, strength, edges, y, length, S: tl.constexpr):
     """The reads of one chunk, summed over the copies."""
     chunks = tl.cdiv(length, CHUNK)
     bins, row, chunk = _locate(chunks, S)
     rows = _chunk_rows(row, chunk, length, S)
-    size, before, _, between, _ = _gates(retention, scale, rows, length - chunk * CHUNK, S)
+    size, before, _, between, _ = _gates(retention, strength, rows, length - chunk * CHUNK, S)
     zero = tl.zeros((CHUNK, BLOCK), tl.float32)
     read = zero, zero
     for copy in range(S.copies):
@@ -210,7 +210,7 @@ def read_kernel(q, k, v, retention, scale, edges, y, length, S: tl.constexpr):
 
 @triton.jit(do_not_specialize=["length"])
 def backward_kernel(
-    q, k, v, retention, scale, edges, dy, d_edges, dq, dk, dv, d_gates, length,
+    q, k, v, retention, strength, edges, dy, d_edges, dq, dk, dv, d_gates, length,
     S: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
     """Recomputes a chunk's states M and their gradients G, and from them the gradients of its inputs.
@@ -221,7 +221,7 @@ def backward_kernel(
     chunks = tl.cdiv(length, CHUNK)
     bins, row, chunk = _locate(chunks, S)
     rows = _chunk_rows(row, chunk, length, S)
-    size, before, after, between, _ = _gates(retention, scale, rows, length - chunk * CHUNK, S)
+    size, before, after, between, _ = _gates(retention, strength, rows, length - chunk * CHUNK, S)
     zero = tl.zeros((CHUNK, BLOCK), tl.float32)
     d_query, d_key, d_value, d_retention = (zero, zero), (zero, zero), (zero, zero), zero
     for copy in tl.range(S.copies, disable_licm=True):  # hoisted loads would spill registers
@@ -251,12 +251,12 @@ def backward_kernel(
 
 
 @triton.jit
-def step_kernel(q, k, v, retention, scale, state, new_state, y, S: tl.constexpr, GROUP: tl.constexpr):
+def step_kernel(q, k, v, retention, strength, state, new_state, y, S: tl.constexpr, GROUP: tl.constexpr):
     """One token, GROUP copies at a time. `new_state` may be `state`."""
     bins, row, _ = _locate(1, S)
     only = tl.arange(0, 1)
     rows = row, only, only == 0
-    keep, size = tl.load(retention + row), tl.load(scale + row)
+    keep, size = tl.load(retention + row), tl.load(strength + row)
     zero = tl.zeros((GROUP, BLOCK), tl.float32)
     read = zero, zero
     for group in range(0, S.copies, GROUP):
@@ -340,12 +340,12 @@ class _FusedScan(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor, d_last: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, retention, scale, edges = ctx.saved_tensors
+        q, k, v, retention, strength, edges = ctx.saved_tensors
         sizes, length, dy = ctx.sizes, q.shape[1], dy.contiguous()
-        d_edges, d_state = _sweep((q, q, dy, retention, scale), d_last.contiguous(), sizes, True, None, reverse=True)
+        d_edges, d_state = _sweep((q, q, dy, retention, strength), d_last.contiguous(), sizes, True, None, reverse=True)
         dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
-        d_gates = scale.new_empty(*scale.shape, sizes.blocks, 2)
-        args = (q, k, v, retention, scale, edges, dy, d_edges, dq, dk, dv, d_gates, length)
+        d_gates = strength.new_empty(*strength.shape, sizes.blocks, 2)
+        args = (q, k, v, retention, strength, edges, dy, d_edges, dq, dk, dv, d_gates, length)
         launch = partial(_launch, backward_kernel, triton.cdiv(length, CHUNK.value), sizes, *args)
         if sizes.copies == 1:
             launch(KEYS=True, VALUES=True)
@@ -357,10 +357,10 @@ class _FusedScan(torch.autograd.Function):
 
 @torch.compiler.disable
 def fused_scan(
-    q: Tensor, k: Tensor, v: Tensor, retention: Tensor, scale: Tensor, state: Tensor, softness: float, in_place: bool
+    q: Tensor, k: Tensor, v: Tensor, retention: Tensor, strength: Tensor, state: Tensor, softness: float, in_place: bool
 ) -> tuple[Tensor, Tensor]:
     sizes = Sizes.of(q, state, softness)
-    inputs, first = tuple(x.contiguous() for x in (q, k, v, retention, scale)), state.contiguous()
+    inputs, first = tuple(x.contiguous() for x in (q, k, v, retention, strength)), state.contiguous()
     if torch.is_grad_enabled() and any(x.requires_grad for x in (*inputs, first)):
         return _FusedScan.apply(sizes, first, *inputs)
     if q.shape[1] > 1:

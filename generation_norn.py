@@ -13,7 +13,7 @@ from transformers.generation import GenerationMode
 
 from .cache_norn import NornCache
 from .identity_norn import origin_of
-from .inputs_norn import pad_left
+from .positions_norn import pad_left
 from .recall_norn import Source, recall_rows, reread, skim_mask
 
 NO_ROLLBACK = (
@@ -209,13 +209,13 @@ class NornGenerationMixin(GenerationMixin):
             inputs["skimmed"] = skim_mask(self.get_decoder(), cache, inputs["input_ids"], inputs.get("attention_mask"))
         outputs = self(**inputs, prefill_chunk_size=generation_config.prefill_chunk_size, return_dict=True)
         if generation_config.recall and hasattr(generation_config, "_recalled"):
-            self._recall(cache, outputs, generation_config, model_kwargs.get("chooser"))
+            self._recall(cache, outputs, generation_config)
         if cache is not None and cache.is_compileable:
             for tensor in cache.updated_in_place():
                 torch._dynamo.mark_static_address(tensor, guard=False)  # lets a CUDA graph update it in place
         return outputs
 
-    def _recall(self, cache: NornCache, outputs: Any, settings: GenerationConfig, chooser: Any) -> None:
+    def _recall(self, cache: NornCache, outputs: Any, settings: GenerationConfig) -> None:
         """Re-reads in each row that has something to recall, and gives that row's new logits to `outputs`."""
         recollections = recall_rows(self.get_decoder(), cache)
         if not any(recollections):
@@ -227,8 +227,6 @@ class NornGenerationMixin(GenerationMixin):
         recalled.reply_starts_at = cache.get_seq_length()
         rows = [row for row, each in enumerate(recollections) if each]
         outputs.logits[rows, -1:] = self.lm_head(hidden[rows]).to(outputs.logits)
-        if chooser is not None:
-            chooser.hidden[rows] = hidden[rows]
 
     def _expand_inputs_for_generation(self, *args: Any, pixel_values: Tensor | None = None, **kwargs: Any) -> Any:
         """A row may have any number of pictures, so `_unseen_pictures` copies them for its beams."""

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import cached_file
 
-from .contents_norn import CARD, WEIGHTS, check_intact, is_paper, leads_outside, model_files, public_donor
+from .contents_norn import CARD, WEIGHTS, check_intact, is_card_or_licence, leads_outside, model_files, public_donor
 from .files_norn import staged_file
 from .hooks_norn import check_hooks
 from .identity_norn import weights_digest
@@ -33,6 +33,7 @@ MODEL_SETTINGS = re.compile(r"(generation_)?config\.json")
 FETCHED = ("generation_config.json", PROCESSOR, CARD, "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt")
 BLANK_CARD_SAYS = "This model card has been automatically generated."
 WHERE_TO_LOOK = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+
 
 check_hooks()
 
@@ -59,7 +60,7 @@ def _fetch_small_files(name: Any, where: dict[str, Any]) -> Path | None:
 
 
 class NornHubMixin(PreTrainedModel):
-    papers: Mapping[str, bytes] = {}  # the card, licence and processor files of the repository that it came from
+    carried_files: Mapping[str, bytes] = {}  # the card, licence and processor files of the repository that it came from
     loaded_sample: Mapping[str, torch.Tensor] = {}
     allow_nf4_repacking = allow_nf4_repacking
 
@@ -79,8 +80,10 @@ class NornHubMixin(PreTrainedModel):
             model.config.use_kernels = kwargs["use_kernels"]
         allow_nf4_repacking(model, False)
         if folder:
-            carried = (file for file in model_files(folder) if is_paper(file) or file == PROCESSOR)
-            model.papers = {file: (folder / file).read_bytes() for file in carried if not leads_outside(folder, file)}
+            carried = (file for file in model_files(folder) if is_card_or_licence(file) or file == PROCESSOR)
+            model.carried_files = {
+                file: (folder / file).read_bytes() for file in carried if not leads_outside(folder, file)
+            }
             model.loaded_sample = sample_donor_weights(model.state_dict())
         return (model, report) if kwargs.get("output_loading_info") else model
 
@@ -109,7 +112,7 @@ class NornHubMixin(PreTrainedModel):
             for name, tensor in backbone.items()
         ):
             self.config.weights_id = weights_digest(backbone.items())
-        donor, card = self.config.donor, self.papers.get(CARD, b"")
+        donor, card = self.config.donor, self.carried_files.get(CARD, b"")
         self.config.donor = public_donor(donor, card.decode(errors="replace"))
         try:
             super().save_pretrained(save_directory, *args, **kwargs)
@@ -120,8 +123,8 @@ class NornHubMixin(PreTrainedModel):
 
             custom_object_save(NornProcessor, save_directory)
         if card:
-            self.papers = {**self.papers, CARD: true_card(card, self.loaded_sample, weights)}
-        for name, content in self.papers.items():
+            self.carried_files = {**self.carried_files, CARD: true_card(card, self.loaded_sample, weights)}
+        for name, content in self.carried_files.items():
             if not (path := Path(save_directory, name)).exists() or (name == CARD and path.read_bytes() == card):
                 with staged_file(path) as partial:
                     partial.write_bytes(content)
@@ -129,8 +132,8 @@ class NornHubMixin(PreTrainedModel):
     def _upload_modified_files(self, working_dir: str | Path, *args: Any, **kwargs: Any) -> Any:
         """By now the folder has the Hub repository's own card, which stays, or transformers' blank one."""
         found = ModelCard.load(path := Path(working_dir, CARD))
-        if CARD in self.papers and BLANK_CARD_SAYS in found.text:
-            card = ModelCard(self.papers[CARD].decode("utf-8-sig"))
+        if CARD in self.carried_files and BLANK_CARD_SAYS in found.text:
+            card = ModelCard(self.carried_files[CARD].decode("utf-8-sig"))
             card.data["tags"] = list(
                 dict.fromkeys(tag for each in (card, found) for tag in each.data.get("tags") or ())
             )

@@ -2,12 +2,11 @@
 
 import hashlib
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-
-from .cache_norn import Origin
 
 STATE_SETTINGS = (
     "sliding_window",
@@ -33,6 +32,36 @@ STATE_SETTINGS = (
 )
 SAMPLES, FINGERPRINT_SAMPLES = 4096, 64  # of each tensor
 UNSEEN_BY_STATES = ("vision", "spelling", "rotary_emb")  # a picture that has been read no longer depends on the first
+
+
+class Origin(NamedTuple):
+    """The model that wrote a cache."""
+
+    name: str
+    weights_id: str | None
+    settings: dict[str, object]  # the config fields that shape the state
+    fingerprints: dict[str, list[str]] = {}  # of its weights as they were then
+
+    def check(self, model: "Origin") -> None:
+        """Refuses a model that is not this one."""
+        ours, theirs = self.fingerprints, model.fingerprints
+        agree = {group: any(map(str.__eq__, ours[group], theirs[group])) for group in ours.keys() & theirs.keys()}
+        if self.weights_id != model.weights_id and not agree.get("projections"):
+            raise ValueError(
+                f"this state was written by another model: {self.name} (weights {self.weights_id}), "
+                f"not {model.name} (weights {model.weights_id})"
+            )
+        for field, value in self.settings.items():
+            if value != model.settings[field]:
+                raise ValueError(
+                    f"this state was written by {self.name} with {field}={value}, "
+                    f"and {model.name} has {field}={model.settings[field]}"
+                )
+        if not all(agree.values()):
+            raise ValueError(
+                f"this state was written by {self.name} with other weights than {model.name} has now: "
+                "they have been trained, edited or given an adapter. Read the text again"
+            )
 
 
 def weights_digest(named_tensors: Iterable[tuple[str, Tensor]]) -> str:

@@ -1,4 +1,8 @@
-"""Runs a kernel that torch keeps private, or that another package brings, with a public way to fall back on."""
+"""The fast ways to do a matmul and attention, each with a public way to fall back on.
+
+`linear` is a function and not a subclass, since quantisers replace only modules whose type is exactly nn.Linear.
+`attend` takes one softmax over two sets of keys, each with its own rotation; its shapes are as in attention_norn.py.
+"""
 
 import math
 import warnings
@@ -35,7 +39,6 @@ FEW_TOKENS = 8  # up to here, a product is limited by reading the weights
 SPLIT_FROM = 2**17  # weights; a smaller matrix is not worth a second thread
 SEVERAL_TOKENS = 4  # with fewer, converting or rearranging the weights costs more than it saves
 WIDENED = 2**21  # weights at a time, so that the copy stays in the CPU's cache
-LARGE_BLOCK = 31 * 2**20  # bytes; glibc ignores a block of over 32 MiB
 TOKEN_GROUP = 32  # oneDNN keeps most of a megabyte for each shape that it meets, so it is shown few
 EMULATED = {  # widening is right anywhere, so a torch that cannot say is taken to emulate
     dtype
@@ -45,12 +48,6 @@ EMULATED = {  # widening is right anywhere, so a torch that cannot say is taken 
 # With AVX-512 on an AMD CPU, oneDNN is twice as fast as the BLAS that torch uses for fp32.
 WIDE_VECTORS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 BY_ONEDNN = {torch.float32, torch.bfloat16} if WIDE_VECTORS else set()
-
-
-def keep_freed_memory() -> None:
-    """glibc hands freed memory back to the system, to be faulted in again by every layer, until it has seen a large
-    block go. It then keeps twice that much, which makes a long prompt a sixth faster to read."""
-    torch.empty(LARGE_BLOCK, dtype=torch.uint8, device="cpu")
 
 
 def is_plain_on_cpu(layer: nn.Module) -> bool:

@@ -1,7 +1,7 @@
 """The two memories of Verace V1, which turn their state and so keep its norm for ever. See docs/memories.md.
 
 The state starts as I, and each token multiplies it on the right by (I - A / 2)^-1 (I + A / 2), where
-A = g v k^T + h k v^T. The trace holds the state's transpose less I: that is all a read needs, it starts at zero, and
+A = g v k^T + h k v^T. The matrix holds the state's transpose less I: that is all a read needs, it starts at zero, and
 small writes are not rounded away beside the diagonal.
 """
 

@@ -14,7 +14,6 @@ from .configuration_norn import NornConfig
 from .kernels_norn import with_fallback
 from .memory_low_rank import SOFTNESS, LowRankMemory, Update, unit
 
-FEATURES = ("quad2", "none", "rand_linear")
 USUAL_FEATURE_DIM = 256
 FLA_DEVICE = "cuda" if torch.version.cuda is not None and find_spec("fla") is not None else None
 FLA_WIDEST_KEY = 256
@@ -28,20 +27,8 @@ class DeltaMemory(LowRankMemory):
         super().__init__(config)
         self.config, self.feature_kind = config, config.memory_features
         if self.feature_kind != "none":
-            usual = min(max(USUAL_FEATURE_DIM, 2 * self.width), _most_features(self.width))
+            usual = min(max(USUAL_FEATURE_DIM, 2 * self.width), config.most_memory_features)
             self.key_width = config.memory_feature_dim or usual
-
-    @staticmethod
-    def check(config: NornConfig) -> None:
-        kind, size, width = config.memory_features, config.memory_feature_dim, config.memory_head_dim
-        if kind not in FEATURES:
-            raise ValueError(f"memory_features must be {' or '.join(map(repr, FEATURES))}, not {kind!r}")
-        most = _most_features(width)
-        if kind != "none" and size is not None and not (isinstance(size, int) and width < size <= most):
-            raise ValueError(
-                f"memory_feature_dim must be a whole number above memory_head_dim ({width}) and at most {most}, "
-                f"not {size!r}"
-            )
 
     def features(self, x: Tensor) -> Tensor:
         """Widens a key or a query, so that more of them are nearly orthogonal."""
@@ -89,10 +76,6 @@ def _quad2(x: Tensor, pairs: Tensor) -> Tensor:
     squared_length = (x.square() @ paired * other.square()).sum(-1, keepdim=True)
     first, second = pairs[:, None, None].expand(-1, *x.shape[:2], -1)
     return (x * (squared_length + SOFTNESS).rsqrt()).gather(2, first) * other.gather(2, second)
-
-
-def _most_features(width: int) -> int:
-    return width * (width + 1) // 2  # the entries, and every pair of them
 
 
 @torch.compiler.assume_constant_result

@@ -19,7 +19,7 @@ CONV_HISTORY = 3  # earlier tokens that the convolution sees
 
 
 class MemoryState(NamedTuple):
-    trace: Tensor  # real, fp32, rows first; the rest of its shape is the memory's own
+    matrix: Tensor  # real, fp32, rows first; the rest of its shape is the memory's own
     conv_inputs: Tensor  # [B, 3, hidden]: the last normalised inputs, oldest first; [B, 0, hidden] with no convolution
 
 
@@ -65,20 +65,16 @@ class Memory(nn.Module):
         self.out_proj = nn.Linear(self.reads_a_head * inner, hidden, bias=False)
         self.adapters = AdapterBank(config) if config.adapter_bank else None
 
-    @staticmethod
-    def check(config: NornConfig) -> None:
-        """Raises ValueError for settings that this memory cannot work with."""
-
-    def blank_trace(self, x: Tensor) -> Tensor:
-        """The trace at the start of a document, for as many rows as `x` has."""
+    def blank_matrix(self, x: Tensor) -> Tensor:
+        """The matrix at the start of a document, for as many rows as `x` has."""
         raise NotImplementedError
 
-    def scan(self, steps: Steps, trace: Tensor, starts: Tensor | None, in_place: bool) -> tuple[Tensor, Tensor]:
-        """The recurrence: reads [B, T, H, ...] and the last trace. At `starts`, it begins from a blank one."""
+    def scan(self, steps: Steps, matrix: Tensor, starts: Tensor | None, in_place: bool) -> tuple[Tensor, Tensor]:
+        """The recurrence: reads [B, T, H, ...] and the last matrix. At `starts`, it begins from a blank one."""
         raise NotImplementedError
 
     def decode(self, read: Tensor) -> Tensor:
-        """The part of reading that does not touch the trace, and that a silent call can skip."""
+        """The part of reading that does not touch the matrix, and that a silent call can skip."""
         return read
 
     def reset_parameters(self) -> None:
@@ -111,16 +107,16 @@ class Memory(nn.Module):
         """
         x, keyed, conv_inputs, starts = self._inputs(x, state, mask, starts)
         steps, surprise = self._steps(x, keyed, mask)
-        trace = self.blank_trace(x) if state is None else state.trace
+        matrix = self.blank_matrix(x) if state is None else state.matrix
         if in_place and state is not None:
             conv_inputs = state.conv_inputs.copy_(conv_inputs)
         with without_autocast(x.device):
-            read, trace = self.scan(steps, trace, starts, in_place)
+            read, matrix = self.scan(steps, matrix, starts, in_place)
             if silent:
-                return x.new_zeros(()), MemoryState(trace, conv_inputs)
+                return x.new_zeros(()), MemoryState(matrix, conv_inputs)
             y = self.out_norm(self.decode(read).flatten(2)).to(x.dtype)
         out = linear(self.out_proj, y * F.silu(linear(self.gate_proj, x)))
-        return out if self.adapters is None else out + self.adapters(x, surprise), MemoryState(trace, conv_inputs)
+        return out if self.adapters is None else out + self.adapters(x, surprise), MemoryState(matrix, conv_inputs)
 
     def write_signals(
         self, x: Tensor, state: MemoryState | None = None, mask: Tensor | None = None, starts: Tensor | None = None

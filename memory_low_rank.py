@@ -127,7 +127,7 @@ class WriteGates(KeptInFp32):
 
 
 class LowRankMemory(Memory):
-    """The trace is [B, H, key width, read width], and starts at zero."""
+    """The matrix is [B, H, key width, read width], and starts at zero."""
 
     strongest = 1.0  # the bound on a write's strength
     can_decay = True  # whether `memory_decay` applies
@@ -142,14 +142,14 @@ class LowRankMemory(Memory):
         """q, k and v are fp32 [N, T, D] and `strength` [N, T, 1, 1]. A strength of 0 must write and erase nothing."""
         raise NotImplementedError
 
-    def blank_trace(self, x: Tensor) -> Tensor:
+    def blank_matrix(self, x: Tensor) -> Tensor:
         return x.new_zeros(len(x), self.heads, self.key_width, self.reads_a_head * self.width, dtype=torch.float32)
 
-    def scan(self, steps: Steps, trace: Tensor, starts: Tensor | None, in_place: bool) -> tuple[Tensor, Tensor]:
+    def scan(self, steps: Steps, matrix: Tensor, starts: Tensor | None, in_place: bool) -> tuple[Tensor, Tensor]:
         if starts is not None:  # a document's first token retains nothing
             steps = steps._replace(retention=steps.retention.masked_fill(starts.unsqueeze(-1), 0))
         q, k, v, retention, strength = (x.transpose(1, 2).flatten(0, 1).float() for x in steps)
-        update, state = self.update(q, k, v, strength[..., None, None]), trace.view(len(q), *trace.shape[2:])
+        update, state = self.update(q, k, v, strength[..., None, None]), matrix.view(len(q), *matrix.shape[2:])
         if q.shape[1] > 1:
             read, state = self.solve(update, retention, state, steps.q.dtype)
         else:
@@ -157,7 +157,7 @@ class LowRankMemory(Memory):
         read = read.unflatten(0, (-1, self.heads)).transpose(1, 2)
         if starts is not None and self.reads_first:
             read = read.masked_fill(starts[..., None, None], 0)
-        return read, trace if in_place else state.view_as(trace)
+        return read, matrix if in_place else state.view_as(matrix)
 
     def solve(self, update: Update, retention: Tensor, state: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Several tokens. `dtype` is the model's, which tells a subclass how precise a kernel has to be."""

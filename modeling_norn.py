@@ -1,11 +1,14 @@
 """Norn: a Llama-style decoder whose state does not grow.
 
-Every layer attends to a window and to a bank of older tokens (attention_norn.py). Some layers also read a
-memory, by default the holographic one (titans_hrr_layer.py). Modules hold weights only; all state is in a NornCache.
-Each option (docs/options.md) is None unless the config asks for it.
+Every layer attends to a window and to a bank of older tokens (attention_norn.py). Some layers also read a memory, by
+default the holographic one (titans_hrr_layer.py). The text itself is kept in an archive, from which `generate` re-reads
+what a question needs (recall_norn.py). Modules hold weights only; all state is in a NornCache.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -21,25 +24,30 @@ from transformers.utils.deprecation import deprecate_kwarg
 
 from .attention_norn import NornAttention, NornRMSNorm
 from .cache_norn import LayerState, NornCache
-from .configuration_norn import NornConfig
+from .configuration_norn import MEMORIES, NornConfig
 from .generation_norn import NornGenerationMixin, as_norn_cache
 from .hub_norn import NornHubMixin
 from .identity_norn import origin_of
-from .inputs_norn import find_system_turn, marker_ids, mask_and_starts, split_inputs
-from .kernels_norn import keep_freed_memory, linear
-from .memories_norn import MEMORIES
-from .memory_layer import Memory
-from .option_critic import Chooser, CriticSamplingMixin, EnergyCritic
-from .option_loop import Descent, Halting
-from .option_modules import AdapterBank, DepthRead, MixtureMLP, store
-from .positions_norn import Layout, NornRotary, Tokens, locate_tokens, plan_layout, stateless_layout
+from .kernels_norn import linear
+from .layout_norn import Layout, plan_layout, uncached_layout
+from .memory_cayley import RotationMemory, UnitaryMemory
+from .memory_delta import DeltaMemory
+from .memory_layer import Memory, MemoryState
+from .option_critic import CriticSamplingMixin, EnergyCritic
+from .option_loop import Halting, run_with_options
+from .option_modules import AdapterBank, DepthRead, MixtureMLP
+from .positions_norn import NornRotary, Tokens, locate_tokens, mask_and_starts
 from .precision_norn import KEPT_IN_FP32
 from .recall_holograms import Holograms
 from .recall_transcript import Spelling
-from .slots_norn import SlotScorer
+from .slots_norn import SlotScorer, find_system_turn, marker_ids
+from .titans_hrr_layer import HRRMemory
 from .trace_norn import trace_memory
 
 PREFILL_CHUNK = 1024  # tokens a row that a long prompt is read in
+MEMORIES.update(hrr=HRRMemory, delta=DeltaMemory, rotation=RotationMemory, unitary=UnitaryMemory)
+
+Inputs = dict[str, Tensor | None]
 
 accepts_past_key_values = deprecate_kwarg("past_key_values", "6.0.0", new_name="cache")
 
@@ -63,46 +71,68 @@ class NornMLP(nn.Module):
 
 
 class NornBlock(GradientCheckpointingLayer):
-    def __init__(self, config: NornConfig, index: int) -> None:
+    def __init__(self, config: NornConfig, index: int, mlp: Callable[[NornConfig], nn.Module] = NornMLP) -> None:
         super().__init__()
-        self.depth_read = DepthRead(config, index) if config.depth_buffer and index else None
         self.input_layernorm = NornRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = NornAttention(config, index) if config.sliding_window else None
         kinds = (config.memory_type, config.second_memory_type) if index in config.memory_layers else (None, None)
         self.memory, self.second_memory = (MEMORIES[kind](config) if kind else None for kind in kinds)
         self.post_attention_layernorm = NornRMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = MixtureMLP(config) if config.mlp_type == "mixture" else NornMLP(config)
+        self.mlp: Any = mlp(config)
 
-    def forward(
-        self, hidden: Tensor, layout: Layout, state: LayerState | None, stored: Tensor | None
-    ) -> tuple[Tensor, LayerState, Tensor | None]:
-        """Returns the new hidden states, the new state, and any auxiliary loss."""
+    def forward(self, hidden: Tensor, layout: Layout, state: LayerState | None = None) -> tuple[Tensor, LayerState]:
+        hidden, state = self.mix_tokens(hidden, layout, state)
+        return self.feed_forward(hidden), state
+
+    def mix_tokens(self, hidden: Tensor, layout: Layout, state: LayerState | None = None) -> tuple[Tensor, LayerState]:
+        """Adds what attention and the memories read. An uncached pass has a memory only if it is given its state."""
         entries, remarks, memory, second_memory = state or LayerState()
-        if self.depth_read is not None and stored is not None:
-            hidden = hidden + self.depth_read(hidden, stored)
-        x = self.input_layernorm(hidden)
+        x, remembers = self.input_layernorm(hidden), layout.attend is None or state is not None
         if self.self_attn is not None:
             attended, entries, remarks = self.self_attn(x, layout, entries, remarks)
             hidden = hidden + attended
-        if self.memory is not None and not layout.stateless:
+        if self.memory is not None and remembers:
             hidden, memory = _add_read(hidden, self.memory, x, layout, memory)
-        if self.second_memory is not None and not layout.stateless:
+        if self.second_memory is not None and remembers:
             hidden, second_memory = _add_read(hidden, self.second_memory, hidden, layout, second_memory)
-        x = self.post_attention_layernorm(hidden)
-        loss = self.mlp.imbalance(x, layout.mask) if self.training and isinstance(self.mlp, MixtureMLP) else None
-        return hidden + self.mlp(x), LayerState(entries, remarks, memory, second_memory), loss
+        return hidden, LayerState(entries, remarks, memory, second_memory)
+
+    def feed_forward(self, hidden: Tensor) -> Tensor:
+        return hidden + self.mlp(self.post_attention_layernorm(hidden))
 
 
-def _add_read(hidden: Tensor, memory: nn.Module, x: Tensor, layout: Layout, state: Any) -> tuple[Tensor, Any]:
+def _add_read(
+    hidden: Tensor, memory: Memory, x: Tensor, layout: Layout, state: MemoryState | None
+) -> tuple[Tensor, MemoryState]:
     read, state = memory(x, state, layout.mask, layout.starts, in_place=layout.in_place, silent=layout.faded_out)
     return hidden + (read if layout.fade_in is None else read * layout.fade_in), state
+
+
+class NornOptionBlock(NornBlock):
+    """The block of a model with the depth buffer, the mixture MLP or early exit. option_loop.py runs it."""
+
+    def __init__(self, config: NornConfig, index: int) -> None:
+        depth_read = DepthRead(config, index) if config.depth_buffer and index else None
+        super().__init__(config, index, MixtureMLP if config.mlp_type == "mixture" else NornMLP)
+        self.depth_read, self.is_mixture = depth_read, config.mlp_type == "mixture"
+
+    def forward(  # type: ignore[override]
+        self, hidden: Tensor, layout: Layout, state: LayerState | None = None, stored: Tensor | None = None
+    ) -> tuple[Tensor, LayerState, Tensor | None]:
+        """`stored` is the depth buffer. Also returns the mixture's balancing loss, while training."""
+        if self.depth_read is not None and stored is not None:
+            hidden = hidden + self.depth_read(hidden, stored)
+        hidden, state = self.mix_tokens(hidden, layout, state)
+        balances = self.training and self.is_mixture
+        loss = self.mlp.imbalance(self.post_attention_layernorm(hidden), layout.mask) if balances else None
+        return self.feed_forward(hidden), state, loss
 
 
 class NornPreTrainedModel(NornHubMixin):
     config: NornConfig
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
-    _no_split_modules = ["NornBlock"]
+    _no_split_modules = ["NornBlock", "NornOptionBlock"]
     _keep_in_fp32_modules = list(KEPT_IN_FP32)
     _keep_in_fp32_modules_strict = list(KEPT_IN_FP32)
     _keys_to_ignore_on_load_unexpected = [r"\.scorer\.", r"memory\.", r"holograms\.", r"spelling\."]  # if turned off
@@ -128,10 +158,10 @@ class NornPreTrainedModel(NornHubMixin):
 class NornModel(NornPreTrainedModel):
     def __init__(self, config: NornConfig) -> None:
         config.check()
-        keep_freed_memory()
         super().__init__(config)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
-        self.layers = nn.ModuleList(NornBlock(config, index) for index in range(config.num_hidden_layers))
+        block = NornOptionBlock if config.has_block_options else NornBlock
+        self.layers = nn.ModuleList(block(config, index) for index in range(config.num_hidden_layers))
         self.norm = NornRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.rotary_emb = NornRotary(config)
         self.holograms = Holograms(config) if config.archive_tokens else None
@@ -162,9 +192,9 @@ class NornModel(NornPreTrainedModel):
         """[T, hidden] after `hologram_depth` layers. The tokens are read on their own, so only they decide it."""
         opening = self.config.bos_token_id or 0  # a first token serves as attention's sink, and says nothing itself
         hidden = self.embed_tokens(torch.tensor([[opening, *ids.clip(min=0).tolist()]], device=self.device))
-        layout = stateless_layout(self.rotary_emb, torch.arange(len(ids) + 1, device=hidden.device)[None], hidden.dtype)
+        layout = uncached_layout(self.rotary_emb, torch.arange(len(ids) + 1, device=hidden.device)[None], hidden.dtype)
         for layer in self.layers[: self.config.hologram_depth]:
-            hidden = layer(hidden, layout, None, None)[0]
+            hidden = layer(hidden, layout)[0]
         return hidden[0, 1:]
 
     def write_holograms(self, ids: np.ndarray) -> bytes:
@@ -230,7 +260,8 @@ class NornModel(NornPreTrainedModel):
             system = find_system_turn(self.config, ids.to(hidden.device), tokens, cache.system_closed)
             tokens = tokens._replace(system=system)
 
-        hidden, layer_inputs, losses = self._run_layers(hidden, tokens, cache, returns_cache, output_hidden_states)
+        run = partial(run_with_options, self) if self.config.has_block_options else self._run_layers
+        hidden, layer_inputs, losses = run(hidden, tokens, cache, returns_cache, output_hidden_states)
         cache.interrupted = False
         hidden = self.norm(hidden)
         if self.critic is not None and self.training:
@@ -245,31 +276,16 @@ class NornModel(NornPreTrainedModel):
     def _run_layers(
         self, hidden: Tensor, tokens: Tokens, cache: NornCache, keeps_states: bool, keeps_inputs: bool
     ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        """The last hidden states, each layer's input if asked for, and the options' losses while training."""
-        in_place = hidden.shape[1] == 1 and tokens.starts is None and not torch.is_grad_enabled()
-        if self.halting is None:
-            layout = plan_layout(self.rotary_emb, tokens, hidden.dtype, in_place)
-            cache.positions.copy_(tokens.before[:, -1:])
-        else:
-            descent = Descent(self.halting, self.rotary_emb, tokens, cache.positions, in_place)
-        states: list[Any] = cache.layers or [None] * len(self.layers)  # type: ignore[list-item]
-        layer_inputs, losses, stored = [], [], None
+        """The last hidden states, each layer's input if asked for, and no auxiliary loss."""
+        layout = plan_layout(self.rotary_emb, tokens, hidden.dtype, tokens.is_step)
+        cache.positions.copy_(tokens.before[:, -1:])
+        states, layer_inputs = cache.layer_states(), []
         for index, layer in enumerate(self.layers):
-            if keeps_inputs:
-                layer_inputs.append(hidden)
-            if self.halting is None:
-                output, state, loss = layer(hidden, layout, states[index], stored)
-            else:
-                output, state, loss = descent.through(index, layer, hidden, states[index], stored)
-            if self.config.depth_buffer and index % self.config.depth_buffer_every == 0:
-                stored = store(stored, hidden)
-            hidden, states[index] = output, state if keeps_states else None
-            losses += [] if loss is None else [loss]
+            layer_inputs += [hidden] if keeps_inputs else []
+            hidden, state = layer(hidden, layout, states[index])
+            states[index] = state if keeps_states else None
         cache.layers = states
-        if self.halting is not None:
-            hidden = descent.output.to(hidden.dtype)
-            losses += [descent.ponder_loss] if self.training else []
-        return hidden, layer_inputs, losses
+        return hidden, layer_inputs, []
 
     def _ready_cache(self, given: NornCache | None, hidden: Tensor) -> NornCache:
         cache = as_norn_cache(given)
@@ -313,7 +329,6 @@ class NornForCausalLM(NornPreTrainedModel, CriticSamplingMixin, NornGenerationMi
         pixel_values: Tensor | None = None,
         pictured: Tensor | None = None,
         skimmed: Tensor | None = None,
-        chooser: Chooser | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
         """When only the last logits are wanted, as in `generate`, a long input is read in chunks and in flat memory."""
@@ -334,13 +349,11 @@ class NornForCausalLM(NornPreTrainedModel, CriticSamplingMixin, NornGenerationMi
         returns_cache = _returns_cache(self.config, cache, use_cache)
         reads_whole = self.config.full_prefill and not (cache and cache.layers)
         if isinstance(logits_to_keep, int) and logits_to_keep and not (wants_everything or reads_whole):
-            *early, inputs = split_inputs(inputs, prefill_chunk_size or PREFILL_CHUNK, logits_to_keep)
+            *early, inputs = _split_inputs(inputs, prefill_chunk_size or PREFILL_CHUNK, logits_to_keep)
             for chunk in early:
                 cache = self.model(**chunk, cache=cache, use_cache=True, return_dict=True).cache
         outputs = self.model(**inputs, cache=cache, use_cache=use_cache, return_dict=True, **kwargs)
 
-        if chooser is not None:
-            chooser.hidden = outputs.last_hidden_state[:, -1:]
         hidden = slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep)
         logits = linear(self.lm_head, hidden)
         loss = None
@@ -356,6 +369,20 @@ class NornForCausalLM(NornPreTrainedModel, CriticSamplingMixin, NornGenerationMi
             cache=outputs.cache if returns_cache else None,
             hidden_states=outputs.hidden_states,
         )
+
+
+def _split_inputs(inputs: Inputs, size: int, last_at_least: int) -> list[Inputs]:
+    if size < 1:
+        raise ValueError(f"prefill_chunk_size must be at least 1, not {size}")
+    tokens = inputs["inputs_embeds"] if inputs["input_ids"] is None else inputs["input_ids"]
+    if tokens is None or tokens.shape[1] <= max(size, last_at_least):
+        return [inputs]
+    # Counted from the end, since a mask may also cover the tokens that the cache has read.
+    edges = [*range(-tokens.shape[1], -last_at_least + 1, size), None]
+    return [
+        {name: None if tensor is None else tensor[:, start:stop] for name, tensor in inputs.items()}
+        for start, stop in pairwise(edges)
+    ]
 
 
 def _over_labelled(

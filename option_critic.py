@@ -30,10 +30,17 @@ class EnergyCritic(nn.Module):
 class Chooser(LogitsProcessor):
     """Tries a few sampled tokens on copies of the cache, and leaves `generate` only the best to pick."""
 
-    hidden: Tensor  # [B, 1, D] of the latest token; the model's forward sets it
+    hidden: Tensor | None = None  # [B, 1, D] of each row's latest token
 
     def __init__(self, backbone: Any, cache: NornCache) -> None:
         self.backbone, self.cache = backbone, cache
+
+    def note(self, _: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
+        """A forward hook of the backbone. Calls with any other cache are not this reply's."""
+        if kwargs.get("cache") is self.cache:
+            latest, mask = output.last_hidden_state[:, -1:], kwargs.get("attention_mask")
+            is_real = None if mask is None else mask[:, -1:, None].to(latest.device, torch.bool)
+            self.hidden = latest if is_real is None or self.hidden is None else latest.where(is_real, self.hidden)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         config, log_chances = self.backbone.config, scores.log_softmax(-1)
@@ -50,9 +57,12 @@ class CriticSamplingMixin:
     model: Any
 
     def _sample(self, *args: Any, **kwargs: Any) -> Any:
-        if self.config.energy_critic and kwargs["generation_config"].do_sample:
-            if kwargs.get("cache") is None:
-                raise ValueError("sampling with energy_critic tries tokens on a cache; pass use_cache=True")
-            kwargs["chooser"] = Chooser(self.model, kwargs["cache"])
-            kwargs["logits_processor"] = LogitsProcessorList([*kwargs["logits_processor"], kwargs["chooser"]])
-        return super()._sample(*args, **kwargs)  # type: ignore[misc]
+        sample = super()._sample  # type: ignore[misc]
+        if not (self.config.energy_critic and kwargs["generation_config"].do_sample):
+            return sample(*args, **kwargs)
+        if kwargs.get("cache") is None:
+            raise ValueError("sampling with energy_critic tries tokens on a cache; pass use_cache=True")
+        chooser = Chooser(self.model, kwargs["cache"])
+        kwargs["logits_processor"] = LogitsProcessorList([*kwargs["logits_processor"], chooser])
+        with self.model.register_forward_hook(chooser.note, with_kwargs=True):
+            return sample(*args, **kwargs)

@@ -1,6 +1,7 @@
-"""Early exit (`early_exit=True`): each token goes only as deep as it needs.
+"""The loop over layers of a model with block options, and early exit (`early_exit=True`).
 
-A token that has halted is padding to the deeper layers, so each layer has positions of its own.
+With early exit each token goes only as deep as it needs. One that has halted is padding to the deeper layers, so each
+layer has positions of its own.
 """
 
 from typing import Any
@@ -10,8 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization as init
 
+from .cache_norn import NornCache
 from .configuration_norn import NornConfig
-from .positions_norn import NornRotary, Tokens, locate_tokens, plan_layout
+from .layout_norn import plan_layout
+from .option_modules import store
+from .positions_norn import NornRotary, Tokens, locate_tokens
 from .precision_norn import KeptInFp32
 
 HALTS_AT = 0.99
@@ -82,6 +86,33 @@ class Descent:
         self.output = self.output + share.unsqueeze(2) * hidden
         self.ponder_loss = self.ponder_loss + PONDER_WEIGHT * (self.undecided + share * halts)
         self.spent, self.undecided = self.spent + share, self.undecided & ~halts
+
+
+def run_with_options(
+    backbone: Any, hidden: Tensor, tokens: Tokens, cache: NornCache, keeps_states: bool, keeps_inputs: bool
+) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    """The last hidden states, each layer's input if asked for, and the options' losses while training."""
+    config, descent = backbone.config, None
+    if config.early_exit:
+        descent = Descent(backbone.halting, backbone.rotary_emb, tokens, cache.positions, tokens.is_step)
+    else:
+        layout = plan_layout(backbone.rotary_emb, tokens, hidden.dtype, tokens.is_step)
+        cache.positions.copy_(tokens.before[:, -1:])
+    states, layer_inputs, losses, stored = cache.layer_states(), [], [], None
+    for index, layer in enumerate(backbone.layers):
+        layer_inputs += [hidden] if keeps_inputs else []
+        if descent is None:
+            output, state, loss = layer(hidden, layout, states[index], stored)
+        else:
+            output, state, loss = descent.through(index, layer, hidden, states[index], stored)
+        if config.depth_buffer and index % config.depth_buffer_every == 0:
+            stored = store(stored, hidden)
+        hidden, states[index] = output, state if keeps_states else None
+        losses += [] if loss is None else [loss]
+    cache.layers = states
+    if descent is None:
+        return hidden, layer_inputs, losses
+    return descent.output.to(hidden.dtype), layer_inputs, losses + [descent.ponder_loss] * backbone.training
 
 
 def _like(places: Tensor, tensor: Tensor) -> Tensor:

@@ -1,4 +1,9 @@
-"""The mixture MLP (`mlp_type="mixture"`): a bounded SwiGLU, plus the best few of many low-rank components."""
+"""The block options that add a module to a layer.
+
+- `mlp_type="mixture"`: a bounded SwiGLU, plus the best few of many low-rank components.
+- `depth_buffer=True`: a layer reads what the same token was at some earlier layers.
+- `adapter_bank=True`: low-rank adapters that a memory layer runs only on surprising tokens.
+"""
 
 import torch
 import torch.nn.functional as F

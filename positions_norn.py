@@ -1,7 +1,6 @@
-"""Where each token stands: its position in its own document, its rotations, and what it may attend to.
+"""Where each token stands: its position in its own document, and its rotation (RoPE).
 
-All of it follows from positions, never from content, so a call works it out once for every layer.
-Shapes: B rows, T tokens of a call, C tokens of a block, W window, S sinks plus slots, D head width.
+Shapes: B rows, T tokens of a call, D head width.
 """
 
 import math
@@ -13,18 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from .configuration_norn import NornConfig
 
-BLOCK = 128  # queries that attend together; each also pays for its block's other keys
-
-# A priority is one int64: (position + lifetime) * 2^31 + position.
-# Ties so go to the later token, and the position can be read back.
-POSITION_RANGE = 2**31
-PINNED = 2**62  # of the system turn
-SINK = PINNED + 2**61
-EMPTY = -(2**62)
-
-LOOK_AHEAD = 12  # tokens, its own included, whose scores decide whether a token is part of a remark
 EXACT_SHARE = 0.5  # of `slot_span`, over which the bank keeps true positions
-PICTURE_TURNOVERS = 64  # a picture's extra lifetime, in multiples of the slots
 TURN = 2**48  # fixed-point steps in a full circle
 
 
@@ -77,6 +65,11 @@ class Tokens(NamedTuple):
     def positions(self) -> Tensor:
         return self.before[:, :-1]
 
+    @property
+    def is_step(self) -> bool:
+        """One token a row and no gradient, so that states can be overwritten."""
+        return self.before.shape[1] == 2 and self.starts is None and not torch.is_grad_enabled()
+
 
 def host_can_read(tensor: Tensor) -> bool:
     """Whether branching on it is free: no wait for a GPU, and no break in a compiled graph."""
@@ -99,86 +92,6 @@ def locate_tokens(carried: Tensor, length: int, mask: Tensor | None, starts: Ten
     return Tokens(mask, starts, count_since(real, starts, carried), longest)
 
 
-class Bank(NamedTuple):
-    """How one block, or one step, meets the sinks and slots."""
-
-    query_rotation: Rotation
-    key_rotation: Rotation  # turns the key that each token pushes out of the window to its place in the bank
-    followers: Tensor  # [B, C, LOOK_AHEAD] where that token and the next are, among the ring's and then the block's
-    leaves: Tensor  # [B, C] false where no key is pushed out
-    visible: Tensor  # block: [B, C, <= S + C], which candidates each query may rank; step: a bias [B, 1, 1, <= S]
-
-
-class Block(NamedTuple):
-    """How up to BLOCK tokens meet the window, which is a ring: position p is kept in place p % W."""
-
-    window_bias: Tensor  # [B, C, ring places in use + C]
-    ring_sources: Tensor  # [B, <= W] what each place holds afterwards, indexed as `Bank.followers`
-    ring_filled: Tensor | None  # as that; None if the host knows that every place is
-    bank: Bank | None  # None while nothing can have left the window
-
-
-class Step(NamedTuple):
-    """How one token a row meets the cache, which it updates in place."""
-
-    window_bias: Tensor  # [B, 1, 1, ring places in use]
-    rows: Tensor  # [B, 1, 1]; with the next two, the index of the token's place in the ring
-    heads: Tensor  # [key/value heads, 1]
-    place: Tensor  # [B, 1, 1]
-    bank: Bank | None
-
-
-class Layout(NamedTuple):
-    window: int
-    mask: Tensor | None
-    starts: Tensor | None
-    rotation: Rotation
-    base_priority: Tensor  # [B, 1, T], of a token with no lifetime
-    fade_in: Tensor | None  # [B, T, 1] the share of the document that is beyond the window
-    faded_out: bool  # whether the host knows that share to be 0 throughout, and no gradient is wanted
-    in_place: bool  # one token a row and no gradient: states are overwritten
-    blocks: list[Block]
-    step: Step | None
-    stateless: bool = False  # the tokens attend to each other alone, with no cache and no memory
-
-
-def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    # Finite, so that a query with nothing to see gives no NaN.
-    return visible.to(dtype).sub_(1).mul_(torch.finfo(dtype).max / 2)
-
-
-def plan_layout(rotary: NornRotary, tokens: Tokens, dtype: torch.dtype, step: bool) -> Layout:
-    config, positions = rotary.config, tokens.positions
-    rank = positions * POSITION_RANGE
-    if tokens.pictured is not None:  # the scorers were not fitted on pictures
-        rank = rank + tokens.pictured.to(rank) * (PICTURE_TURNOVERS * config.num_slots * POSITION_RANGE)
-    if tokens.system is not None:
-        rank = rank.masked_fill(tokens.system & (positions < config.num_sinks + config.num_slots // 2), PINNED)
-    inside = tokens.longest is not None and tokens.longest + positions.shape[1] <= config.sliding_window
-    fade_in = None
-    if config.memory_fade_in:
-        fade_in = share_beyond_window(positions[..., None], config.sliding_window).to(dtype)
-    bank_size = config.largest_bank
-    blocks = [] if step or not config.sliding_window else range(0, positions.shape[1], BLOCK)
-    return Layout(
-        window=config.sliding_window,
-        mask=tokens.mask,
-        starts=tokens.starts,
-        rotation=rotary(positions, dtype),
-        base_priority=(rank.masked_fill(positions < config.num_sinks, SINK) + positions)[:, None],
-        fade_in=fade_in,
-        faded_out=config.memory_fade_in and inside and not torch.is_grad_enabled(),
-        in_place=step,
-        blocks=[_plan_block(rotary, tokens, first, bank_size, dtype) for first in blocks],
-        step=_plan_step(rotary, tokens, bank_size, dtype) if step and config.sliding_window else None,
-    )
-
-
-def stateless_layout(rotary: NornRotary, positions: Tensor, dtype: torch.dtype) -> Layout:
-    rotation = rotary(positions, dtype)
-    return Layout(positions.shape[1], None, None, rotation, positions[:, None], None, False, False, [], None, True)
-
-
 def share_beyond_window(positions: Tensor, window: int) -> Tensor:
     """Of the document up to and including each position."""
     return (1 - window / (positions + 1)).clamp(min=0)
@@ -191,70 +104,28 @@ def bank_positions(positions: Tensor, span: int) -> Tensor:
     return positions - beyond + beyond * room // (beyond + room).clamp(min=1)
 
 
-def _bank_rotations(rotary: NornRotary, positions: Tensor, dtype: torch.dtype) -> tuple[Rotation, Rotation]:
-    window = rotary.config.sliding_window
-    leaving = (positions - window).clamp(min=0)
-    compressed = bank_positions(leaving, rotary.config.slot_span)
-    return rotary(compressed + window, dtype), rotary(compressed - leaving, dtype, scaled=False)
+def mask_and_starts(
+    hidden: Tensor, mask: Tensor | None, position_ids: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """Which tokens [B, T] are real, and which start a document."""
+    rows, length, _ = hidden.shape
+    if length == 0:
+        raise ValueError("the input has no tokens")
+    if mask is not None:
+        if mask.ndim != 2 or mask.shape[1] < length:
+            raise ValueError(f"attention_mask must be [rows, at least {length} tokens], not {list(mask.shape)}")
+        mask = mask[:, -length:].to(hidden.device, torch.bool)
+    starts = None
+    if position_ids is not None:
+        starts = (position_ids.to(hidden.device) == 0).expand(rows, length)
+        starts = starts if mask is None else starts & mask
+        if length == 1 and not torch.compiler.is_compiling() and not starts.any():
+            starts = None
+    return mask, starts
 
 
-def _look_ahead(window: int, device: torch.device) -> Tensor:
-    return torch.arange(LOOK_AHEAD, device=device).clamp(max=window - 1)
-
-
-def _plan_step(rotary: NornRotary, tokens: Tokens, bank_size: int, dtype: torch.dtype) -> Step:
-    window, positions = rotary.config.sliding_window, tokens.positions
-    held = window + bank_size if tokens.longest is None else min(window + bank_size, tokens.longest + 1)
-    # The window fills first, then the bank from its front.
-    bias = as_bias(torch.arange(held, device=positions.device) <= positions[..., None, None], dtype)
-    place, bank = positions % window, None
-    if held > window:
-        leaves = positions >= window if tokens.mask is None else (positions >= window) & tokens.mask
-        followers = (positions[..., None] + _look_ahead(window, positions.device)) % window
-        bank = Bank(*_bank_rotations(rotary, positions, dtype), followers, leaves, bias[..., window:])
-    rows, heads = (torch.arange(n, device=place.device) for n in (len(place), rotary.config.num_key_value_heads))
-    return Step(bias[..., :window], rows[:, None, None], heads[:, None], place[..., None], bank)
-
-
-def _plan_block(rotary: NornRotary, tokens: Tokens, first: int, bank_size: int, dtype: torch.dtype) -> Block:
-    window, block = rotary.config.sliding_window, slice(first, first + BLOCK)
-    positions = tokens.positions[:, block]
-    size = positions.shape[1]
-    real = torch.ones_like(positions, dtype=torch.bool) if tokens.mask is None else tokens.mask[:, block]
-    documents = torch.zeros_like(positions) if tokens.starts is None else tokens.starts[:, block].cumsum(1)
-    length_before, length_after = positions[:, :1], positions[:, -1:] + real[:, -1:]
-    longest = None if tokens.longest is None else tokens.longest + first
-    in_use = window if longest is None else min(window, longest)
-    places = torch.arange(window if longest is None else min(window, longest + size), device=positions.device)
-
-    def ring_positions(length: Tensor) -> Tensor:  # negative where a place is empty
-        return length - 1 - (length - 1 - places) % window
-
-    real_so_far = real.cumsum(1)
-    real_tokens = (~real).byte().argsort(dim=1, stable=True)
-
-    def find(position: Tensor, nth_real: Tensor) -> Tensor:  # a negative `nth_real` is from before this block
-        index = torch.where(nth_real < 0, position % window, in_use + real_tokens.gather(1, nth_real.clamp(min=0)))
-        return index * (position >= 0)
-
-    def with_cached(count: int) -> Tensor:  # [B, C, count + C] whether a key is of the query's document
-        return documents[..., None] == nn.functional.pad(documents, (count, 0))[:, None]
-
-    cached = ring_positions(length_before)[:, :in_use]
-    distances = positions[..., None] - torch.cat([cached, positions], 1)[:, None]
-    near = (distances >= 0) & (distances < window) & torch.cat([cached >= 0, real], 1)[:, None] & with_cached(in_use)
-
-    bank = None
-    if bank_size and (longest is None or longest + size > window):
-        leaves = real & (positions >= window)
-        held = bank_size if longest is None else min(bank_size, max(longest - window, 0))
-        order = torch.arange(-held, size, device=positions.device)  # the bank's tokens arrived before any query
-        present = torch.cat([order[:held] + held < length_before - window, leaves], 1)
-        visible = (order <= order[held:, None]) & present[:, None] & with_cached(held)
-        ahead = _look_ahead(window, positions.device) - window
-        followers = find(*((count[..., None] + ahead).flatten(1) for count in (positions, real_so_far - 1)))
-        bank = Bank(*_bank_rotations(rotary, positions, dtype), followers.view(-1, size, LOOK_AHEAD), leaves, visible)
-
-    kept = ring_positions(length_after)
-    filled = None if host_can_read(kept) and (kept >= 0).all() else kept >= 0
-    return Block(as_bias(near, dtype), find(kept, real_so_far[:, -1:] - (length_after - kept)), filled, bank)
+def pad_left(rows: list[list[int]], device: torch.device, pad: int = 0, width: int = 0) -> tuple[Tensor, Tensor]:
+    """Input ids and their attention mask, at least `width` wide."""
+    width = max(width, *map(len, rows))
+    padded = torch.tensor([[-1] * (width - len(row)) + row for row in rows], device=device)
+    return padded.where(padded >= 0, pad), (padded >= 0).long()

@@ -1,4 +1,8 @@
-"""What stays in fp32 inside a half-precision model."""
+"""What must not lose precision: the modules that stay in fp32, and NF4 weights that bitsandbytes would repack.
+
+On a CPU with AVX512-BF16, an NF4 layer's first call in evaluation mode rewrites its weights for a faster kernel. From
+then on no gradient passes through it, and the weights that it saves or merges are wrong. So it must be asked for.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

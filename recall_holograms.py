@@ -18,20 +18,11 @@ from transformers import initialization as init
 from .configuration_norn import NornConfig
 from .precision_norn import without_autocast
 from .recall_archive import HOLOGRAM_BYTES, PASSAGE
+from .titans_hrr_scan import superpose
 
 COPIES = 16
 BINS = HOLOGRAM_BYTES * 8 // (2 * COPIES)
 BYTES_AT_ONCE = 32  # of every hologram, so that their table stays in the CPU's cache
-
-
-def superpose(key: Tensor, value: Tensor, strength: Tensor, copies: int) -> Tensor:
-    """The state [P, R, F] that the Titans-HRR recurrence writes from zero with a retention of 1.
-
-    `key` and `value` are complex [P, T, F]. With nothing to read on the way, the scan is one matrix product.
-    """
-    bins = torch.arange(key.shape[-1], device=key.device)
-    pairs = (value * strength.unsqueeze(-1)).mT @ key
-    return pairs[:, bins, (bins + bins[:copies, None]) % len(bins)]
 
 
 class Holograms(nn.Module):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .cache_norn import NornCache
 from .configuration_norn import MOST_ARCHIVE_TOKENS
-from .inputs_norn import pad_left
+from .positions_norn import pad_left
 from .recall_archive import PAGE, PASSAGE, Archive
 from .recall_question import Question, find_question, wants_summary
 from .recall_search import Search, joined
@@ -89,7 +89,9 @@ def reread(backbone: Any, cache: NornCache, recollections: list[Recollection | N
     cache.blank_last([each.replaced if each else 0 for each in recollections])
     blank = [Archive(MOST_ARCHIVE_TOKENS)] * len(recollections)
     cache.archives = blank
-    hidden = backbone(ids, mask if len(ids) > 1 else None, cache=cache, return_dict=True).last_hidden_state
+    hidden = backbone(
+        ids, attention_mask=mask if len(ids) > 1 else None, cache=cache, return_dict=True
+    ).last_hidden_state
     cache.archives = blank
     return hidden[:, -1:]
 

@@ -1,4 +1,4 @@
-"""Decides which tokens get a slot, by giving each a lifetime: for how many tokens it deserves to be kept."""
+"""Decides which tokens get a slot. A token's priority is its position plus its lifetime."""
 
 import torch
 import torch.nn.functional as F
@@ -6,9 +6,18 @@ from torch import Tensor, nn
 from transformers import initialization as init
 
 from .configuration_norn import NornConfig
-from .positions_norn import LOOK_AHEAD
+from .positions_norn import Tokens, count_since
 from .precision_norn import KeptInFp32, without_autocast
 
+# A priority is one int64: (position + lifetime) * 2^31 + position.
+# Ties so go to the later token, and the position can be read back.
+POSITION_RANGE = 2**31
+PINNED = 2**62  # of the system turn
+SINK = PINNED + 2**61
+EMPTY = -(2**62)
+
+LOOK_AHEAD = 12  # tokens, its own included, whose scores decide whether a token is part of a remark
+PICTURE_TURNOVERS = 64  # a picture's extra lifetime, in multiples of the slots
 # The most that a head's own interest can give, in multiples of the slots. Some common tokens are wanted very much, and
 # without a limit their old copies would fill the bank.
 HEAD_TURNOVERS = 16
@@ -63,3 +72,36 @@ class RemarkLifetime(nn.Module):
 def _lifetime(score: Tensor, horizon: int) -> Tensor:
     """Exponential in the score, with a soft limit so that a full bank still admits new tokens."""
     return score.sigmoid().mul_(horizon).long()
+
+
+def base_priority(config: NornConfig, tokens: Tokens) -> Tensor:
+    """[B, 1, T], before a layer's scorer adds a lifetime."""
+    positions = tokens.positions
+    rank = positions * POSITION_RANGE
+    if tokens.pictured is not None:  # the scorers were not fitted on pictures
+        rank = rank + tokens.pictured.to(rank) * (PICTURE_TURNOVERS * config.num_slots * POSITION_RANGE)
+    if tokens.system is not None:
+        rank = rank.masked_fill(tokens.system & (positions < config.num_sinks + config.num_slots // 2), PINNED)
+    return (rank.masked_fill(positions < config.num_sinks, SINK) + positions)[:, None]
+
+
+def find_system_turn(config: NornConfig, ids: Tensor, tokens: Tokens, closed: Tensor) -> Tensor:
+    """Which tokens [B, T] are in a system turn that opens their document. Sets in `closed` [B] where it is over."""
+    opening, positions = config.system_start_ids or [], tokens.positions
+    strays = torch.zeros_like(ids, dtype=torch.bool)
+    for position, token in enumerate(opening):
+        strays |= (positions == position) & (ids != token)
+    closes = strays | ((ids == config.system_end_id) & (positions >= len(opening)))
+    closings = count_since(closes if tokens.mask is None else closes & tokens.mask, tokens.starts, closed.long())
+    closed.copy_(closings[:, -1] > 0)
+    return (closings[:, :-1] == 0) & ~strays
+
+
+@torch.no_grad()
+def marker_ids(config: NornConfig, embedding: nn.Module, embeds: Tensor) -> Tensor:
+    """The ids of the tokens that mark a system turn, recognised by their embeddings; -1 elsewhere."""
+    ids = torch.full(embeds.shape[:2], -1, device=embeds.device)
+    for marker in {*(config.system_start_ids or ()), config.system_end_id} - {None}:
+        token = ids.new_tensor([marker])
+        ids = token.where((embeds == embedding(token).to(embeds)).all(-1), ids)
+    return ids

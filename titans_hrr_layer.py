@@ -16,18 +16,18 @@ HALF_LIVES = (100, 100_000)  # initial, in tokens, of the first and the last hea
 
 
 def titans_hrr(
-    q: Tensor, k: Tensor, v: Tensor, retention: Tensor, scale: Tensor, state: Tensor | None = None
+    q: Tensor, k: Tensor, v: Tensor, retention: Tensor, strength: Tensor, state: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The published recurrence, differentiable in every argument. With Q, K, V the rfft of q, k, v:
 
         y_t = irfft(M_{t-1} * conj(Q_t))
-        M_t = retention_t * M_{t-1} + scale_t * K_t * V_t
+        M_t = retention_t * M_{t-1} + strength_t * K_t * V_t
 
     q, k, v are real [B, T, H, D] and the gates [B, T, H]. `state` is M, complex [B, H, D // 2 + 1], zero by default.
     Returns y, shaped and typed as q, and the last M in complex64.
     """
-    if q.ndim != 4 or not q.shape == k.shape == v.shape or not q.shape[:3] == retention.shape == scale.shape:
-        shapes = ", ".join(str(list(x.shape)) for x in (q, k, v, retention, scale))
+    if q.ndim != 4 or not q.shape == k.shape == v.shape or not q.shape[:3] == retention.shape == strength.shape:
+        shapes = ", ".join(str(list(x.shape)) for x in (q, k, v, retention, strength))
         raise ValueError(f"titans_hrr takes q, k, v of [B, T, H, D] and two gates of [B, T, H], not {shapes}")
     batch, length, heads, width = q.shape
     shape = [batch, heads, width // 2 + 1]
@@ -39,7 +39,7 @@ def titans_hrr(
         return q.clone(), state.to(torch.complex64)
     if q.is_cpu and length > 1:  # there an FFT is much cheaper than the product that gives packed spectra
         with without_autocast(q.device):
-            query, key, value = (torch.fft.rfft(x.float()) for x in (q, k, v * scale.float().unsqueeze(-1)))
+            query, key, value = (torch.fft.rfft(x.float()) for x in (q, k, v * strength.float().unsqueeze(-1)))
             read, memory = chunked_complex(query, key, value, retention.float(), state.to(torch.complex64).unsqueeze(2))
             return torch.fft.irfft(read, width).to(q.dtype), memory.squeeze(2)
 
@@ -47,7 +47,7 @@ def titans_hrr(
     precision = q.dtype if q.is_cuda and q.dtype == torch.bfloat16 else torch.float32  # spectra overflow fp16
     with without_autocast(q.device):
         query, key, value = (to_spectrum(x.to(precision)) for x in (q, k, v))
-        read, planes = scan(query, key, value, retention.float(), scale.float(), planes, False, False)
+        read, planes = scan(query, key, value, retention.float(), strength.float(), planes, False, False)
         return from_spectrum(read).to(q.dtype), torch.complex(*planes.squeeze(3).unbind(2))
 
 
@@ -98,7 +98,7 @@ class Gates(KeptInFp32):
             init.uniform_(self.prior.angle, -math.pi, math.pi)
 
     def forward(self, x: Tensor, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Surprise, scale and retention, each fp32 [B, T, H]."""
+        """Surprise, strength and retention, each fp32 [B, T, H]."""
         with without_autocast(x.device):
             rate, forgetting = F.linear(x.float(), self.weight.float(), self.bias.float()).chunk(2, -1)
             pair = torch.cat([q, k], -1).float()
@@ -106,10 +106,10 @@ class Gates(KeptInFp32):
         return surprise, F.softplus(rate) * surprise, forgetting.neg().sigmoid()
 
 
-class TitansHRR(Memory):
-    """The projections of q, k and v give packed spectra (see scan_titans_hrr.py), so they need no transform.
+class HRRMemory(Memory):
+    """The projections of q, k and v give packed spectra (see titans_hrr_scan.py), so they need no transform.
 
-    The trace is [B, H, 2, R, F]: the real and imaginary planes of M's copies.
+    The matrix is [B, H, 2, R, F]: the real and imaginary planes of M's copies.
     """
 
     def __init__(self, config: NornConfig) -> None:
@@ -118,46 +118,53 @@ class TitansHRR(Memory):
         self.unit_keys = self.starts_matched = config.memory_unit_keys
         self.reset_parameters()
 
-    @staticmethod
-    def check(config: NornConfig) -> None:
-        if config.memory_copies > (bins := config.memory_head_dim // 2 + 1):
-            raise ValueError(
-                f"memory_copies ({config.memory_copies}) must not exceed the {bins} frequency bins of "
-                f"memory_head_dim {config.memory_head_dim}: further copies would repeat the first"
-            )
-
-    def blank_trace(self, x: Tensor) -> Tensor:
+    def blank_matrix(self, x: Tensor) -> Tensor:
         """Zero, or the prior in every copy."""
-        trace = x.new_zeros(len(x), self.heads, 2, self.copies, self.width // 2 + 1, dtype=torch.float32)
-        return trace if self.gates.prior is None else trace + self.gates.prior()
+        matrix = x.new_zeros(len(x), self.heads, 2, self.copies, self.width // 2 + 1, dtype=torch.float32)
+        return matrix if self.gates.prior is None else matrix + self.gates.prior()
 
     def decode(self, read: Tensor) -> Tensor:
         return from_spectrum(read)
 
-    def scan(self, steps: Steps, trace: Tensor, starts: Tensor | None, in_place: bool) -> tuple[Tensor, Tensor]:
-        q, k, v, retention, scale = steps
+    def scan(self, steps: Steps, matrix: Tensor, starts: Tensor | None, in_place: bool) -> tuple[Tensor, Tensor]:
+        q, k, v, retention, strength = steps
 
-        def run(retention: Tensor, scale: Tensor, trace: Tensor, in_place: bool) -> tuple[Tensor, Tensor]:
-            return scan(q, k, v, retention, scale, trace, self.unit_keys, in_place, self.config.use_kernels)
+        def run(retention: Tensor, strength: Tensor, matrix: Tensor, in_place: bool) -> tuple[Tensor, Tensor]:
+            return scan(q, k, v, retention, strength, matrix, self.unit_keys, in_place, self.config.use_kernels)
 
         if starts is None:
-            return run(retention, scale, trace, in_place)
+            return run(retention, strength, matrix, in_place)
         if starts.shape[1] == 1:
-            restarted = torch.where(starts.view(-1, 1, 1, 1, 1), self.blank_trace(q), trace)
-            trace = trace.copy_(restarted) if in_place else restarted
-            return run(retention, scale, trace, in_place)
+            restarted = torch.where(starts.view(-1, 1, 1, 1, 1), self.blank_matrix(q), matrix)
+            matrix = matrix.copy_(restarted) if in_place else restarted
+            return run(retention, strength, matrix, in_place)
 
         # A document's first token reads nothing and retains nothing.
         first = starts.unsqueeze(-1)
-        read, trace = run(retention.masked_fill(first, 0), scale, trace, False)
+        read, matrix = run(retention.masked_fill(first, 0), strength, matrix, False)
         read = read.masked_fill(first.unsqueeze(-1), 0)
         if self.gates.prior is None:
-            return read, trace
+            return read, matrix
 
         # The recurrence is linear, so what remains of the prior is read apart and added.
-        prior, share = self.blank_trace(q), _retained_since_start(retention, starts)
-        prior_read, _ = run(torch.ones_like(scale), torch.zeros_like(scale), prior, False)
-        return read + prior_read * share[:, :-1, :, None], trace + prior * share[:, -1, :, None, None, None]
+        prior, share = self.blank_matrix(q), _retained_since_start(retention, starts)
+        prior_read, _ = run(torch.ones_like(strength), torch.zeros_like(strength), prior, False)
+        return read + prior_read * share[:, :-1, :, None], matrix + prior * share[:, -1, :, None, None, None]
+
+
+class TitansHRR(HRRMemory):
+    """The layer on its own, for a model of yours: `y, state = layer(x, state)` with x of [batch, tokens, hidden_size].
+
+    It normalises its input and returns what to add to the residual stream. `options` are NornConfig's other `memory_`
+    fields without that prefix, such as `unit_keys=False`.
+    """
+
+    def __init__(self, hidden_size: int, heads: int = 2, head_dim: int = 64, copies: int = 8, **options: bool) -> None:
+        if unknown := options.keys() - {"long_retention", "key_conv", "unit_keys", "prior", "shared_conv"}:
+            raise TypeError(f"TitansHRR has no option {unknown.pop()!r}")
+        fields = {"heads": heads, "head_dim": head_dim, "copies": copies, **options}
+        memory = {f"memory_{name}": value for name, value in fields.items()}
+        super().__init__(NornConfig(hidden_size=hidden_size, head_dim=2, **memory))
 
 
 def _retained_since_start(retention: Tensor, starts: Tensor) -> Tensor:

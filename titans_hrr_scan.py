@@ -5,7 +5,7 @@ parts of bins 1 to (D - 1) // 2. A state is fp32, [B, H, 2, R, F]: the real and 
 For copy r and bin f, with g = (f + r) % F:
 
     Y_t[f]    = sum_r M_{t-1}[r, f] * conj(Q_t[g])
-    M_t[r, f] = retention_t * M_{t-1}[r, f] + scale_t * K_t[g] * V_t[f]
+    M_t[r, f] = retention_t * M_{t-1}[r, f] + strength_t * K_t[g] * V_t[f]
 """
 
 import math
@@ -88,7 +88,7 @@ def scan(
     k: Tensor,
     v: Tensor,
     retention: Tensor,
-    scale: Tensor,
+    strength: Tensor,
     state: Tensor,
     unit_keys: bool,
     in_place: bool,
@@ -98,7 +98,7 @@ def scan(
 
     `in_place` is for one token without gradients, and overwrites `state`.
     """
-    arguments = q, k, v, retention, scale, state, unit_keys, in_place
+    arguments = q, k, v, retention, strength, state, unit_keys, in_place
     compiles_a_step = q.shape[1] == 1 and torch.compiler.is_compiling()  # which a compiler fuses itself
     if use_kernels and q.device.type == TRITON_DEVICE and not compiles_a_step:
         return with_fallback("Triton", _in_triton, _in_torch, *arguments)
@@ -106,23 +106,23 @@ def scan(
 
 
 def _in_triton(
-    q: Tensor, k: Tensor, v: Tensor, retention: Tensor, scale: Tensor, state: Tensor, unit_keys: bool, in_place: bool
+    q: Tensor, k: Tensor, v: Tensor, retention: Tensor, strength: Tensor, state: Tensor, unit_keys: bool, in_place: bool
 ) -> tuple[Tensor, Tensor]:
     from .fused_titans_hrr import fused_scan
 
-    return fused_scan(q, k, v, retention, scale, state, SOFTNESS if unit_keys else 0.0, in_place)
+    return fused_scan(q, k, v, retention, strength, state, SOFTNESS if unit_keys else 0.0, in_place)
 
 
 def _in_torch(
-    q: Tensor, k: Tensor, v: Tensor, retention: Tensor, scale: Tensor, state: Tensor, unit_keys: bool, in_place: bool
+    q: Tensor, k: Tensor, v: Tensor, retention: Tensor, strength: Tensor, state: Tensor, unit_keys: bool, in_place: bool
 ) -> tuple[Tensor, Tensor]:
     if q.shape[1] == 1:
-        return step(q, k, v, retention, scale, state, unit_keys, in_place)
-    return chunked(q, k, v, retention, scale, state, unit_keys)
+        return step(q, k, v, retention, strength, state, unit_keys, in_place)
+    return chunked(q, k, v, retention, strength, state, unit_keys)
 
 
 def loop(
-    q: Tensor, k: Tensor, v: Tensor, retention: Tensor, scale: Tensor, state: Tensor, unit_keys: bool
+    q: Tensor, k: Tensor, v: Tensor, retention: Tensor, strength: Tensor, state: Tensor, unit_keys: bool
 ) -> tuple[Tensor, Tensor]:
     """The recurrence as written, in the state's precision. Every other path is checked against it."""
     query, key, value = (unpack(x.to(state.dtype)) for x in (q, k, v))
@@ -130,15 +130,17 @@ def loop(
         query, key = (z / (z.real**2 + z.imag**2 + SOFTNESS).sqrt() for z in (query, key))
     query, key = (torch.stack([z.roll(-r, -1) for r in range(state.shape[3])], 3) for z in (query, key))
     memory, reads = torch.complex(*state.unbind(2)), []
-    tokens = (x.unbind(1) for x in (query, key, value.unsqueeze(3), retention[..., None, None], scale[..., None, None]))
-    for query_t, key_t, value_t, retention_t, scale_t in zip(*tokens, strict=True):
+    tokens = (
+        x.unbind(1) for x in (query, key, value.unsqueeze(3), retention[..., None, None], strength[..., None, None])
+    )
+    for query_t, key_t, value_t, retention_t, strength_t in zip(*tokens, strict=True):
         reads.append((memory * query_t.conj()).sum(2))
-        memory = retention_t * memory + scale_t * key_t * value_t
+        memory = retention_t * memory + strength_t * key_t * value_t
     return pack(torch.stack(reads, 1), q.shape[-1]), torch.stack([memory.real, memory.imag], 2)
 
 
 def step(
-    q: Tensor, k: Tensor, v: Tensor, retention: Tensor, scale: Tensor, state: Tensor, unit_keys: bool, in_place: bool
+    q: Tensor, k: Tensor, v: Tensor, retention: Tensor, strength: Tensor, state: Tensor, unit_keys: bool, in_place: bool
 ) -> tuple[Tensor, Tensor]:
     """One token in real arithmetic, which compiles, and in few ops, which is what eager decoding pays for."""
     batch, _, heads, width = q.shape
@@ -153,14 +155,14 @@ def step(
     bound = (key * value).sum(2)
     retention = retention.view(batch, heads, 1, 1, 1)
     state = state.mul_(retention) if in_place else state * retention
-    state.addcmul_(bound, scale.view(batch, heads, 1, 1, 1))
+    state.addcmul_(bound, strength.view(batch, heads, 1, 1, 1))
     return torch.cat([read[..., :bins], read[..., bins + 1 : width + 1]], -1), state
 
 
 def chunked(
-    q: Tensor, k: Tensor, v: Tensor, retention: Tensor, scale: Tensor, state: Tensor, unit_keys: bool
+    q: Tensor, k: Tensor, v: Tensor, retention: Tensor, strength: Tensor, state: Tensor, unit_keys: bool
 ) -> tuple[Tensor, Tensor]:
-    query, key, value = (unpack(x.float()) for x in (q, k, v * scale.unsqueeze(-1)))
+    query, key, value = (unpack(x.float()) for x in (q, k, v * strength.unsqueeze(-1)))
     if unit_keys:
         query, key = unit(query), unit(key)
     read, memory = chunked_complex(query, key, value, retention, torch.complex(*state.unbind(2)))
@@ -176,6 +178,16 @@ def chunked_complex(
         query, key = (torch.cat([z, z[..., : copies - 1]], -1) for z in (query, key))
     read, memory = _ChunkedScan.apply(query, key, value, retention, memory)
     return read.transpose(1, 2), memory
+
+
+def superpose(key: Tensor, value: Tensor, strength: Tensor, copies: int) -> Tensor:
+    """The state [P, R, F] that the Titans-HRR recurrence writes from zero with a retention of 1.
+
+    `key` and `value` are complex [P, T, F]. With nothing to read on the way, the scan is one matrix product.
+    """
+    bins = torch.arange(key.shape[-1], device=key.device)
+    pairs = (value * strength.unsqueeze(-1)).mT @ key
+    return pairs[:, bins, (bins + bins[:copies, None]) % len(bins)]
 
 
 class _ChunkedScan(torch.autograd.Function):

@@ -4,8 +4,9 @@ import typer
 
 from . import chat, convert, inspection, push, serve, train, vision
 from .chat import duet
-from .common.errors import plain_errors
+from .common.process import run_program
 from .lab import bench, eval, plot
+from .lab.eval.vision import eval_vision
 
 app = typer.Typer(
     help="Language models with a fixed-size state that still remember.",
@@ -28,13 +29,12 @@ app.add_typer(
     export := typer.Typer(help="Write a model's parts for other programs.", no_args_is_help=True), name="export"
 )
 train.app.command("projector")(vision.train_projector)
-eval.app.command("vision")(vision.eval_vision)
+eval.app.command("vision")(eval_vision)
 export.command("mmproj")(vision.export_mmproj)
 
 
 def main() -> None:
-    with plain_errors():
-        app()
+    run_program(app)
 
 
 if __name__ == "__main__":

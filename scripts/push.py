@@ -13,8 +13,8 @@ from ..contents_norn import (
     WEIGHTS,
     check_intact,
     code_files,
+    is_card_or_licence,
     is_data,
-    is_paper,
     leads_outside,
     model_files,
     public_settings,
@@ -51,7 +51,7 @@ def _choose_files(model: Path) -> list[str]:
     if missing:
         raise FileNotFoundError(f"{model} is not a complete Norn model: it has no {', '.join(sorted(missing))}")
     links = [name for name in names if leads_outside(model, name)]
-    if needed := [name for name in links if not is_paper(name)]:
+    if needed := [name for name in links if not is_card_or_licence(name)]:
         raise ValueError(f"{model / needed[0]} is a link to a file outside the folder; copy it in to publish it")
     check_intact(model, SETTINGS, TOKENIZER, WEIGHTS)
     unused = set(filter(WEIGHTS.fullmatch, names)) - _weight_files(model)

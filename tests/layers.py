@@ -4,7 +4,7 @@ import torch
 from tiny import relative_error
 
 from norn import NornConfig
-from norn.memories_norn import MEMORIES
+from norn.modeling_norn import MEMORIES
 
 HIDDEN, HEADS, WIDTH = 24, 2, 10
 PUBLISHED = {"memory_long_retention": False, "memory_key_conv": False, "memory_unit_keys": False, "memory_copies": 1}

@@ -1,7 +1,6 @@
 """Reads Python's language reference, asks what it says, and prints each answer with its source."""
 
 import time
-from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Annotated
@@ -9,10 +8,10 @@ from typing import Annotated
 import typer
 
 from ..common.arguments import Device, Dtype, FourBit, Model
-from ..common.errors import plain_errors
 from ..common.files import read_document
 from ..common.loading import load_norn, load_tokenizer
 from ..common.outputs import write_text
+from ..common.process import run_program
 from ..engine.conversation import Conversation
 from ..engine.events import Settings
 from .terminal import show, show_sources
@@ -54,10 +53,5 @@ def demo(
         show_sources(conversation, show(conversation.ask(question, settings)))
 
 
-def run_script(command: Callable[..., None]) -> None:
-    with plain_errors():
-        typer.run(command)
-
-
 if __name__ == "__main__":
-    run_script(demo)
+    run_program(lambda: typer.run(demo))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from ...contents_norn import CARD, SETTINGS, WEIGHTS, is_paper, model_files, public_settings
+from ...contents_norn import CARD, SETTINGS, WEIGHTS, is_card_or_licence, model_files, public_settings
 from ...files_norn import locked, staged_folder
 
 STANDARD_INPUT = Path("-")
@@ -93,7 +93,7 @@ def staged_model_folder(path: Path) -> Iterator[Path]:
         for name in filter(SETTINGS.fullmatch, model_files(folder)):
             (folder / name).write_bytes(public_settings(folder / name))
         if (card := folder / CARD).exists():
-            checksums = b" ".join(_checksum(folder / name) for name in filter(is_paper, model_files(folder)))
+            checksums = b" ".join(_checksum(folder / name) for name in filter(is_card_or_licence, model_files(folder)))
             card.write_bytes(SEAL.sub(b"", card.read_bytes()) + b"\n<!-- written by Norn: %s -->\n" % checksums)
 
 
@@ -115,9 +115,9 @@ def _written_by_norn(folder: Path) -> list[str]:
     return [
         name
         for name in model_files(folder)
-        if not is_paper(name) or ((folder / name).is_file() and _checksum(folder / name) in sealed)
+        if not is_card_or_licence(name) or ((folder / name).is_file() and _checksum(folder / name) in sealed)
     ]
 
 
-def _checksum(paper: Path) -> bytes:
-    return hashlib.sha256(SEAL.sub(b"", paper.read_bytes())).hexdigest()[:12].encode()
+def _checksum(path: Path) -> bytes:
+    return hashlib.sha256(SEAL.sub(b"", path.read_bytes())).hexdigest()[:12].encode()

@@ -22,12 +22,11 @@ from ...modeling_norn import NornForCausalLM
 from ...precision_norn import allow_nf4_repacking
 from .devices import pick_device, pick_dtype
 
-AutoConfig.register("norn", NornConfig, exist_ok=True)
-AutoModelForCausalLM.register(NornConfig, NornForCausalLM, exist_ok=True)
-transformers.logging.disable_progress_bar()
-
 
 def load_config(name: str) -> PreTrainedConfig:
+    """From here on, transformers' Auto classes take a Norn folder for the installed code."""
+    AutoConfig.register("norn", NornConfig, exist_ok=True)
+    AutoModelForCausalLM.register(NornConfig, NornForCausalLM, exist_ok=True)
     if Path(name).exists():
         if not Path(name, "config.json").is_file():
             raise FileNotFoundError(f"{name} is not a model folder: it has no config.json")

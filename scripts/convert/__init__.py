@@ -76,8 +76,8 @@ def convert(
 
         sizes = Sizes(window, slots, sinks, cache_budget, memory_type, archive_tokens)
         fitting = Fitting(text or [], calibration_tokens, divide_slots is not False, seed, device, dtype, four_bit)
-        sight = VisionChoices(vision, projector, projector_size, merge, seed) if vision else None
-        run(donor, out, sizes, weights or fitting, sight, save_weights)
+        vision_choices = VisionChoices(vision, projector, projector_size, merge, seed) if vision else None
+        run(donor, out, sizes, weights or fitting, vision_choices, save_weights)
 
 
 def add_recall(

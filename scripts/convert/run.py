@@ -22,7 +22,7 @@ def run(
     out: Path,
     sizes: Sizes,
     weights: Path | Fitting,
-    sight: VisionChoices | None,
+    vision_choices: VisionChoices | None,
     save_weights: Path | None,
 ) -> None:
     donor = Donor(name)
@@ -31,7 +31,7 @@ def run(
     given = AddedWeights.load(weights, donor) if isinstance(weights, Path) else None
     markers = system_markers(tokenizer) | vocabulary.settings
     config = make_config(donor, sizes, given.notes["settings"] if given else {}, markers)
-    vision = make_vision(sight, donor, tokenizer) if sight else None
+    vision = make_vision(vision_choices, donor, tokenizer) if vision_choices else None
     out = out.resolve()
     vision_bytes = sum(tensor.nbytes for tensor in vision.tensors.values()) if vision else 0
     _check_room(out, donor.num_parameters * donor.dtype.itemsize + vision_bytes)

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ...configuration_norn import NornConfig
-from ...memories_norn import MEMORIES
 from ...memory_layer import Memory
-from ...modeling_norn import NornForCausalLM
+from ...modeling_norn import MEMORIES, NornForCausalLM
 from ...recall_archive import PAGE, archive_bytes
 from .donor import Donor
 from .recall import ARCHIVE_TOKENS, hologram_depth

@@ -32,7 +32,7 @@ class Settings:
     raw: bool = False  # a plain continuation, with no reasoning or tool calls
     recall: bool = True  # re-read what answers the question, if the model has an archive
     skim: bool = True  # leave the middle of a long message to the archive alone
-    trace: bool = False  # record each token's surprise
+    reports_surprise: bool = False
     owner: int = 0  # requests share snapshots only with those of the same owner
 
 
@@ -81,7 +81,7 @@ class Done:
     cached_tokens: int
     reading_seconds: float  # from submission to the first token
     writing_seconds: float
-    surprise: list[float]  # of every token but the last, which the model has not read; empty unless traced
+    surprise: list[float]  # of every token but the last, which the model has not read; empty unless asked for
     sources: list["Source"]  # what was re-read, by its place in `prompt`
     dropped_tokens: int  # of the prompt's first, for which the archive had no room
 

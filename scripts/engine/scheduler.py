@@ -75,7 +75,12 @@ class Engine:
     def with_skimming(self, prompt: Prompt, settings: Settings) -> Prompt:
         """Decides what of a prompt is skimmed, unless that is decided. Any thread may call it."""
         config, spelling = self.model.config, self.model.get_decoder().spelling
-        if prompt.skimmed is not None or spelling is None or settings.trace or not (settings.skim and settings.recall):
+        if (
+            prompt.skimmed is not None
+            or spelling is None
+            or settings.reports_surprise
+            or not (settings.skim and settings.recall)
+        ):
             return prompt
         spans = skimmed_spans(Transcript(as_array(prompt.ids), spelling, config), config.sliding_window)
         return prompt._replace(skimmed=tuple(spans))
@@ -137,7 +142,9 @@ class Engine:
 
     def _resume(self, job: Job) -> None:
         """Skips to the best snapshot. The last token is always read, for its logits; a traced job reads them all."""
-        found = None if job.settings.trace else self.snapshots.longest_prefix(job.key[:-1], job.settings.owner)
+        found = (
+            None if job.settings.reports_surprise else self.snapshots.longest_prefix(job.key[:-1], job.settings.owner)
+        )
         if found and found.length > job.read:
             job.cache = found.cache.clone().to(self.model.device, self.model.dtype)
             job.cached += found.length - job.read
@@ -206,10 +213,10 @@ class Engine:
         """Each row's next logits, in fp32 on the CPU."""
         ids = torch.tensor(tokens, device=self.model.device)
         pixel_values = torch.stack(pictures) if pictures else None
-        if any(job.settings.trace for job in jobs):
+        if any(job.settings.reports_surprise for job in jobs):
             outputs = trace_memory(self.model, ids, cache=cache, pixel_values=pixel_values)
             for job, surprise in zip(jobs, outputs.surprise.tolist(), strict=True):
-                job.surprise += surprise if job.settings.trace else []
+                job.surprise += surprise if job.settings.reports_surprise else []
         else:
             skimmed = torch.ones_like(ids, dtype=torch.bool) if skims else None
             outputs = self.model(ids, cache=cache, logits_to_keep=1, pixel_values=pixel_values, skimmed=skimmed)

@@ -21,8 +21,8 @@ from ..common.outputs import ANY_PLOT_MARK, PLOT_MARK, check_output, write_text
 
 MEASURING_CODE = (
     "*.py",
-    *(f"scripts/{name}.py" for name in ("data", "loading", "prompts")),
-    *(f"scripts/{name}/*.*" for name in ("eval", "reasoning", "tasks", "vision")),
+    *(f"scripts/{name}/**/*.*" for name in ("engine", "lab/eval", "lab/bench/tasks", "vision")),
+    *(f"scripts/common/{name}.py" for name in ("data", "loading", "prompts")),
 )
 RUN_AFRESH = ("grading.py", "plots.py", "report.py", "summary.py", "tables.py")  # on stored readings, by every run
 
@@ -51,8 +51,13 @@ def stamp() -> dict[str, Any]:
 @cache
 def code_digest() -> str:
     """Changes with the model's code, the measuring code, torch or transformers."""
-    root = Path(__file__).parents[1]
-    sources = sorted(path for pattern in MEASURING_CODE for path in root.glob(pattern) if path.name not in RUN_AFRESH)
+    root = Path(__file__).parents[2]
+    sources = sorted(
+        path
+        for pattern in MEASURING_CODE
+        for path in root.glob(pattern)
+        if path.name not in RUN_AFRESH and path.suffix != ".pyc"
+    )
     parts = [version(name).encode() for name in ("torch", "transformers")] + [path.read_bytes() for path in sources]
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:12]
 

@@ -156,7 +156,7 @@ class GenerationBody(Schema):
     def extensions(self) -> dict[str, Any]:
         share = THINKING_SHARES.get(self.effort(), Settings.thinking_share)
         thinking = {"thinking_share": share, "thinking_budget": self.thinking_budget}
-        return thinking | {"recall": self.recall, "skim": self.skim, "trace": self.memory}
+        return thinking | {"recall": self.recall, "skim": self.skim, "reports_surprise": self.memory}
 
 
 class ImageUrl(Schema):

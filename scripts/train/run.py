@@ -167,8 +167,8 @@ class Run:
         weights = trainer.accelerator.get_state_dict(trainer.model_wrapped)
         if self.processes.is_main_process:
             model = build(weights)
-            card = model.papers.get(CARD, b"# A Norn model\n") + f"\n## Training\n\n{note}\n".encode()
-            model.papers = {**model.papers, CARD: card}
+            card = model.carried_files.get(CARD, b"# A Norn model\n") + f"\n## Training\n\n{note}\n".encode()
+            model.carried_files = {**model.carried_files, CARD: card}
             self.write(model, tokenizer)
         self.processes.wait_for_everyone()
 

@@ -1,11 +1,11 @@
-"""`norn train projector`, `norn eval vision` and `norn export mmproj`."""
+"""`norn train projector` and `norn export mmproj`."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ..common.arguments import Device, Dtype, FourBit, Json, Model, Overwrite, Seed
+from ..common.arguments import Device, Dtype, FourBit, Model, Overwrite, Seed
 from ..common.outputs import check_output, check_weights_output
 
 
@@ -40,40 +40,6 @@ def train_projector(
     plan = Plan(data or [], scenes, text or [], align_steps, steps, batch, rate, seed)
     with Run(out, steps, 1, batch, 1, rate, "adamw", SAVE_EVERY, device, dtype, seed, overwrite) as job:
         run(model, job, plan, save_weights, four_bit)
-
-
-def eval_vision(
-    model: Model,
-    data: Annotated[Path | None, typer.Option(help="Held-out pictures: a folder of class folders.")] = None,
-    scenes: Annotated[int, typer.Option(min=0, help="Fresh scenes of coloured shapes.")] = 64,
-    far: Annotated[int, typer.Option(min=0, help="Pictures that are also asked about after a long text.")] = 16,
-    distance: Annotated[int, typer.Option(min=1, help="Tokens of that text.")] = 4000,
-    text: Annotated[
-        list[str] | None, typer.Option(help="Its source; repeatable.", show_default="Python's language reference")
-    ] = None,
-    text_model: Annotated[str | None, typer.Option(help="The same model without vision, to compare logits.")] = None,
-    peer: Annotated[str | None, typer.Option(help="Another image-text model, to ask the same questions.")] = None,
-    ablate: Annotated[
-        Path | None, typer.Option(help="Training pictures, on which stage one is run again with parts left out.")
-    ] = None,
-    sample: Annotated[int, typer.Option(min=1, help="Pictures, and scenes, that a peer or an ablation answers.")] = 16,
-    seed: Seed = 0,
-    device: Device = "auto",
-    dtype: Dtype = "auto",
-    four_bit: FourBit = False,
-    json: Json = None,
-) -> None:
-    """Questions about held-out pictures and fresh scenes, each result beside its control."""
-    if not (data or scenes):
-        raise ValueError("there is nothing to ask about: give --data, --scenes or both")
-    if ablate and not data:
-        raise ValueError("--ablate needs held-out pictures in --data")
-    from ..lab.eval.arms import Loading
-    from ..lab.eval.vision.evaluation import Extras, run
-    from ..lab.eval.vision.exam import Exam
-
-    extras = Extras(far, distance, text or [], text_model, peer, ablate, sample)
-    run(Loading(model, None, device, dtype, four_bit), Exam(data, scenes, seed), extras, json)
 
 
 def export_mmproj(

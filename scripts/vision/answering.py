@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...cache_norn import NornCache
+from ...positions_norn import pad_left
 from ..common.data import read_documents
 from ..common.prompts import IMAGE, Message, encode_chat, encode_text, end_tokens, shared_length, text_part
 from ..engine.pictures import expand_placeholders
-from ..lab.eval.answers import generate, read
 from .alignment import Alignment
 from .examples import WORDINGS, Example
 from .tree import Branch, Filler, answer_logits, as_filler, grow
@@ -90,9 +91,9 @@ class Lessons:
     def _own_answers(self, questions: list[str]) -> list[tuple[str, str]]:
         """The first sentence that the model says to each question, when there is no picture."""
         prompts = [self._encode([_user(text_part(question))])[0] for question in questions]
-        shared, cache = min(shared_length(prompts[0], prompt) for prompt in prompts), NornCache()
-        read(self.model, prompts[0][:shared], cache)
-        replies = generate(self.model, cache, [prompt[shared:] for prompt in prompts], OWN_ANSWER_TOKENS)
+        ids, mask = pad_left(prompts, self.model.device)
+        greedy = {"max_new_tokens": OWN_ANSWER_TOKENS, "do_sample": False, "repetition_penalty": 1.0}
+        replies = self.model.generate(ids, attention_mask=mask, **greedy)[:, ids.shape[1] :]
         texts = self.processor.batch_decode(replies, skip_special_tokens=True)
         return [(question, SENTENCE_BREAK.split(text)[0]) for question, text in zip(questions, texts, strict=True)]
 
@@ -102,14 +103,18 @@ class Lessons:
         if len(text) < (span := window * CHARACTERS_A_TOKEN):
             raise ValueError(f"--text must have at least {span:,} characters, and has {len(text):,}")
         fillers: list[Filler] = []
-        read(self.model, head, cache := NornCache())
+        self._read(head, cache := NornCache())
         while len(fillers) < FILLERS:
             start = rng.randint(0, len(text) - span)
             excerpt = text[start : start + span].rstrip() + "\n\n"
-            read(self.model, encode_text(self.processor.tokenizer, excerpt)[-window:], cache)
+            self._read(encode_text(self.processor.tokenizer, excerpt)[-window:], cache)
             if cache.get_seq_length() > window + self.far_start:
                 fillers.append(as_filler(self.model, cache, self.far_start))
         return fillers
+
+    @torch.no_grad()
+    def _read(self, ids: list[int], cache: NornCache) -> None:
+        self.model(torch.tensor([ids], device=self.model.device), cache=cache, logits_to_keep=1)
 
 
 class Student(nn.Module):

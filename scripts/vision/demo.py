@@ -8,15 +8,15 @@ import typer
 
 from ...files_norn import staged_file
 from ...processing_norn import open_picture
-from ..chat.demo import run_script
 from ..common.arguments import Device, Dtype, FourBit, Model
 from ..common.loading import load_norn, load_processor
+from ..common.process import run_program
 from ..engine.conversation import Conversation
 from ..engine.events import Done, Settings
-from ..lab.eval.vision.exam import ASKED
 from .boxes import draw_boxes, parse_boxes
 from .scenes import draw_scenes
 
+QUESTIONS = {"named": "What is in this picture?", "box": "Give the bounding box of the shape."}
 DRAWN = Path("runs/demo-vision.png")
 
 
@@ -38,9 +38,9 @@ def demo(
     def ask(measure: str) -> str:
         conversation.messages = []  # each question is asked afresh
         conversation.attach_picture(seen)
-        *_, done = conversation.ask(ASKED[measure][0], Settings(max_tokens=32, temperature=0))
+        *_, done = conversation.ask(QUESTIONS[measure], Settings(max_tokens=32, temperature=0))
         assert isinstance(done, Done)
-        print(f"\n{ASKED[measure][0]}\n  {done.content}")
+        print(f"\n{QUESTIONS[measure]}\n  {done.content}")
         return done.content
 
     print(f"Looking at {picture or f'a fresh scene: {scene.colour} {scene.shape}, {scene.side}, at {scene.box}'}")
@@ -54,4 +54,4 @@ def demo(
 
 
 if __name__ == "__main__":
-    run_script(demo)
+    run_program(lambda: typer.run(demo))

@@ -33,6 +33,8 @@ def run(name: str, job: Run, plan: Plan, save_weights: Path | None, four_bit: bo
     processor, config = load_processor(name, required=True), load_config(name)
     if config.memory_layers and not config.memory_fade_in:
         raise ValueError(f"{name} uses its memory inside the window, which this command leaves out; use Trainer")
+    if config.early_exit or config.depth_buffer:
+        raise ValueError(f"{name} has early_exit or depth_buffer, which this command cannot train through; use Trainer")
     examples = [example for source in plan.data for example in read_examples(source)]
     examples += map(from_scene, draw_scenes(plan.scenes, f"training {plan.seed}"))
     model = load_norn(name, job.device, job.dtype, four_bit, unquantised=["lm_head", "model.vision"]).requires_grad_(
@@ -58,8 +60,11 @@ def run(name: str, job: Run, plan: Plan, save_weights: Path | None, four_bit: bo
 def _write(name: str, weights: dict[str, Any], processor: Any, knows: str, job: Run, alone: Path | None) -> None:
     model = load_stored(name)
     model.model.vision.projector.load_state_dict(weights)
-    if CARD in model.papers:
-        model.papers = {**model.papers, CARD: ON_THE_CARD.sub(lambda _: knows, model.papers[CARD].decode()).encode()}
+    if CARD in model.carried_files:
+        model.carried_files = {
+            **model.carried_files,
+            CARD: ON_THE_CARD.sub(lambda _: knows, model.carried_files[CARD].decode()).encode(),
+        }
     job.write(model, processor)
     if alone:
         ProjectorFile.of(model, knows).save(alone)

@@ -5,13 +5,15 @@ behind a long text, whose cache was computed once: it costs little more than a n
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...cache_norn import NornCache
+from ...cache_norn import LayerState, NornCache
+from ...layout_norn import uncached_layout
 from ...positions_norn import bank_positions, share_beyond_window
 
 BLOCK = 64  # queries that attend together, to the keys that any of them can see
@@ -35,7 +37,7 @@ class Tree(NamedTuple):
 class Filler(NamedTuple):
     """A long text as the next token meets it, with the window's keys turned to the bank's positions."""
 
-    layers: list[tuple[Tensor, Tensor, Any]]  # keys and values [1, heads, tokens, width], and the memory's state
+    layers: list[tuple[Tensor, Tensor, LayerState]]  # keys and values [1, heads, tokens, width], and the memories
     gap: int  # how far it moves the far tokens
     fade_in: float
 
@@ -74,7 +76,7 @@ def as_filler(model: Any, cache: NornCache, far_start: int) -> Filler:
         positions = cache.kept_positions(index)
         ring, later = state.attention.span(0, window), positions.argsort(2)[..., (positions[0, 0] < 0).sum() :]
         seen = ring._replace(keys=turn(ring.keys)).join(state.attention.span(window).take(later[..., far_start:]))
-        layers.append((seen.keys, seen.values, state.memory))
+        layers.append((seen.keys, seen.values, state))
     return Filler(layers, place - far_start, float(share_beyond_window(torch.tensor(length), window)))
 
 
@@ -88,28 +90,25 @@ def answer_logits(model: Any, tree: Tree, pictures: Tensor, filler: Filler | Non
 
 def _read(backbone: Any, hidden: Tensor, tree: Tree, filler: Filler | None) -> Tensor:
     positions, near = tree.depths + tree.far * (filler.gap if filler else 0), int((~tree.far).sum())
-    rotation = backbone.rotary_emb(positions[None].to(hidden.device), hidden.dtype)
-    masks = [
-        mask for part in tree.visible.to(hidden.device).tensor_split([near]) if len(part) for mask in part.split(BLOCK)
-    ]
+    visible = tree.visible.to(hidden.device)
+    masks = [mask for part in visible.tensor_split([near]) if len(part) for mask in part.split(BLOCK)]
     blocks = [(mask.any(0).nonzero()[:, 0], mask[:, mask.any(0)]) for mask in masks]
-    for index, layer in enumerate(backbone.layers):
-        x = layer.input_layernorm(hidden)
-        q, k, v = layer.self_attn.project(x)
-        k, attended = rotation(k), []
-        for number, (rows, (seen, mask)) in enumerate(
-            zip(rotation(q).split([*map(len, masks)], 2), blocks, strict=True)
-        ):
+
+    def attend(text: tuple[Tensor, ...], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        attended = []
+        for number, (rows, (seen, mask)) in enumerate(zip(q.split([*map(len, masks)], 2), blocks, strict=True)):
             keys, values = k.index_select(2, seen), v.index_select(2, seen)
-            if filler and number * BLOCK >= near:
-                text_keys, text_values, _ = filler.layers[index]
-                keys, values = torch.cat([keys, text_keys], 2), torch.cat([values, text_values], 2)
-                mask = F.pad(mask, (0, text_keys.shape[2]), value=True)
+            if text and number * BLOCK >= near:
+                keys, values = torch.cat([keys, text[0]], 2), torch.cat([values, text[1]], 2)
+                mask = F.pad(mask, (0, text[0].shape[2]), value=True)
             attended.append(F.scaled_dot_product_attention(rows, keys, values, mask, enable_gqa=True))
-        hidden = hidden + layer.self_attn.o_proj(torch.cat(attended, 2).transpose(1, 2).flatten(2))
-        if filler and layer.memory is not None:
-            with torch.no_grad():  # the far questions pass through it one after another, which is near enough
-                recalled, _ = layer.memory(x[:, near:], filler.layers[index][2])
-            hidden = hidden + F.pad(filler.fade_in * recalled, (0, 0, near, 0))
-        hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+        return torch.cat(attended, 2)
+
+    layout = uncached_layout(backbone.rotary_emb, positions[None].to(hidden.device), hidden.dtype)
+    if filler:  # the far questions pass through a memory one after another, which is near enough
+        far = tree.far[None].to(hidden.device)
+        layout = layout._replace(mask=far, fade_in=(filler.fade_in * far[..., None]).to(hidden.dtype))
+    for index, layer in enumerate(backbone.layers):
+        text, state = (filler.layers[index][:2], filler.layers[index][2]) if filler else ((), None)
+        hidden = layer(hidden, layout._replace(attend=partial(attend, text)), state)[0]
     return hidden

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from ....configuration_norn import NornConfig
+from ....layout_norn import plan_layout, uncached_layout
 from ....modeling_norn import NornBlock
-from ....positions_norn import NornRotary, locate_tokens, plan_layout, stateless_layout
+from ....positions_norn import NornRotary, locate_tokens
 from .holograms import fit_holograms
 from .memory import fit_memory
-from .shares import measure_need, shares_for
+from .shares import change_without_slots, need_for_slots, shares_for
 from .slots import attend_and_tally, fit_scorer, lifetime_shifts
 
 MEMORY_SEQUENCES = 4  # at least; otherwise a third of the calibration
@@ -83,18 +84,18 @@ class LayerFitter:
             progress.scratch["donor"] = self._embed(self.input_ids)
         stream, attention = progress.scratch["donor"], block.self_attn
         assert attention is not None
-        rotation = NornRotary(config)(torch.arange(stream.shape[1], device=self.device)[None], self.dtype)
-        inputs, worth, need = torch.empty_like(stream), [], 0.0
-        for row, row_inputs in zip(stream.split(1), inputs.split(1), strict=True):
-            hidden = row.to(self.device)
-            row_inputs.copy_(x := block.input_layernorm(hidden))
-            q, k, v = attention.project(x)
-            q, k = rotation(q), rotation(k)
+        worth, changes = [], []
+
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             heads, tally = attend_and_tally(q[0], k[0], v[0], config.sliding_window)
-            row.copy_(hidden := _add_mlp(block, hidden + (attended := attention.output(heads[None]))))
             worth.append(tally.cpu())
-            need += measure_need(attention, q, k, v, attended, hidden)
-        progress.needs.append(need)
+            changes.append(change_without_slots(attention, q, k, v, heads[None]))
+            return heads[None]
+
+        inputs = self._each_row(stream, block.input_layernorm)
+        layout = uncached_layout(NornRotary(config), self._positions, self.dtype, attend)
+        stream.copy_(self._each_row(stream, lambda row: block(row, layout)[0]))
+        progress.needs.append(sum(map(need_for_slots, changes, stream)))
         if config.num_slots:
             weights, progress.scratch[f"scores.{index}"] = fit_scorer(config, inputs, torch.stack(worth), self.device)
             progress.added |= {f"model.layers.{index}.self_attn.scorer.{name}": each for name, each in weights.items()}
@@ -116,34 +117,29 @@ class LayerFitter:
         if index == 0:
             embeds = self._embed(self.input_ids[: max(MEMORY_SEQUENCES, len(self.input_ids) // 3)])
             progress.scratch = {"donor": embeds, "norn": embeds.clone()}
-        donor, norn, attention = progress.scratch["donor"], progress.scratch["norn"], block.self_attn
-        assert attention is not None
-        rotary, start = NornRotary(config), torch.zeros(1, dtype=torch.long, device=self.device)
-        tokens = locate_tokens(start, donor.shape[1], None, None, fresh=True)
+        donor, norn, rotary = progress.scratch["donor"], progress.scratch["norn"], NornRotary(config)
+        whole = uncached_layout(rotary, self._positions, self.dtype)
+        tokens = locate_tokens(self._positions[:, 0], donor.shape[1], None, None, fresh=True)
         bounded = plan_layout(rotary, tokens, self.dtype, step=False)
 
-        def each_row(stream: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
-            return torch.cat([change(row.to(self.device)).cpu() for row in stream.split(1)])
-
-        whole = stateless_layout(rotary, tokens.positions, self.dtype)
-        donor += each_row(donor, lambda row: attention(block.input_layernorm(row), whole, None, None)[0])
-        inputs = each_row(norn, block.input_layernorm)
-        norn += each_row(inputs, lambda row: attention(row, bounded, None, None)[0])
+        donor.copy_(self._each_row(donor, lambda row: block.mix_tokens(row, whole)[0]))
+        inputs = self._each_row(norn, block.input_layernorm).float()
+        norn.copy_(self._each_row(norn, lambda row: block.mix_tokens(row, bounded._replace(faded_out=True))[0]))
         if (memory := block.memory) is not None:
-            memory.float()
-            fade_in = start.new_ones(1, donor.shape[1], 1).float() if bounded.fade_in is None else bounded.fade_in
+            fade_in = torch.ones_like(self._positions[..., None]) if bounded.fade_in is None else bounded.fade_in
             weight = (
                 donor.float().norm(dim=-1, keepdim=True).clamp(min=1e-6).reciprocal()
             )  # later layers see directions
-            gap = donor.float() - norn
-            progress.explained.append(
-                fit_memory(memory, inputs.float(), gap, weight, fade_in[0], config.sliding_window)
-            )
-            norn += each_row(inputs.float(), lambda row: memory(row)[0] * fade_in)
+            gap, window = donor.float() - norn, config.sliding_window
+            progress.explained.append(fit_memory(memory.float(), inputs, gap, weight, fade_in[0], window))
+            norn += self._each_row(inputs, lambda row: memory(row)[0] * fade_in)
             progress.added |= memory.cpu().state_dict(prefix=f"model.layers.{index}.memory.")
         for stream in (donor, norn):
-            stream.copy_(each_row(stream, lambda row: _add_mlp(block, row)))
+            stream.copy_(self._each_row(stream, block.feed_forward))
 
+    @property
+    def _positions(self) -> Tensor:
+        return torch.arange(self.input_ids.shape[1], device=self.device)[None]
 
-def _add_mlp(block: NornBlock, hidden: Tensor) -> Tensor:
-    return torch.cat([part + block.mlp(block.post_attention_layernorm(part)) for part in hidden.split(1024, 1)], 1)
+    def _each_row(self, stream: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+        return torch.cat([change(row.to(self.device)).cpu() for row in stream.split(1)])

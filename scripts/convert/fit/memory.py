@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ....titans_hrr_layer import TitansHRR
+from ....titans_hrr_layer import HRRMemory
 
 HALF_LIVES = (2, 16)  # of the first and the last head, in windows: the window already holds what is more recent
 LEARNING_RATE = 0.07  # as a share of each tensor's typical entry
@@ -35,7 +35,7 @@ def fit_memory(memory: Any, x: Tensor, gap: Tensor, weight: Tensor, fade_in: Ten
             terms.append((features.T @ features, features.T @ target, target.square().sum()))
         return [torch.stack(column).sum(0).cpu().double() for column in zip(*terms, strict=True)]
 
-    if isinstance(memory, TitansHRR):
+    if isinstance(memory, HRRMemory):
         _start_from_data(memory, x, window)
     _solve_output(memory, moments(trained_on[:8]), moments(held_out[:2]))
     groups = [
@@ -66,7 +66,7 @@ def _features(memory: Any, inputs: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _start_from_data(memory: TitansHRR, x: Tensor, window: int) -> None:
+def _start_from_data(memory: HRRMemory, x: Tensor, window: int) -> None:
     """Starts as a running mean of what sets this document apart from others, which gradient descent then refines."""
     device, inner = memory.v_proj.weight.device, memory.v_proj.out_features
     stretch = max(1, window // 8)

@@ -10,7 +10,7 @@ import torch
 from rich.progress import Progress
 from transformers import GenerationConfig, StoppingCriteriaList
 
-from ....inputs_norn import pad_left
+from ....positions_norn import pad_left
 
 PASSAGE_TOKENS = 160
 PASSAGES = 6  # a text; they share its opening, so that later ones look back at earlier ones

@@ -12,20 +12,28 @@ DILUTION = 0.75  # below 1, as the stream grows with depth and so dilutes an ear
 FLOOR = 0.06  # of the mean, which even a layer with no need gets
 
 
-def measure_need(attention: NornAttention, q: Tensor, k: Tensor, v: Tensor, whole: Tensor, stream: Tensor) -> float:
-    """How much a layer's output changes, beside the stream, when it sees only the window and the opening.
+def change_without_slots(
+    attention: NornAttention, q: Tensor, k: Tensor, v: Tensor, whole: Tensor
+) -> tuple[Tensor, float]:
+    """Some late queries' places, and how much their output changes when they see only the window and the opening.
 
-    `q` and `k` are rotated. `whole` [1, T, hidden] is the output with every token in sight.
+    `q` and `k` are rotated, and `whole` is what the heads read with every token in sight.
     """
     window, sinks = attention.config.sliding_window, attention.config.num_sinks
     keys = torch.arange(k.shape[2], device=k.device)
     late = keys[max(window, len(keys) * 2 // 3) :]
     late = late[:: -(-len(late) // QUERIES)]
     near = (keys <= late[:, None]) & ((keys > late[:, None] - window) | (keys < OPENING * max(sinks, 1)))
-    windowed = attention.output(F.scaled_dot_product_attention(q[:, :, late], k, v, near, enable_gqa=True))
+    windowed = F.scaled_dot_product_attention(q[:, :, late], k, v, near, enable_gqa=True)
+    change = attention.output(whole[:, :, late]).float() - attention.output(windowed)
     # The variance, since the memory makes up for a change that is the same at every token.
-    change = (whole[0, late].float() - windowed[0]).var(0).sum()
-    return (change / stream[0, late].float().square().sum(1).median() ** DILUTION).item()
+    return late.cpu(), change[0].var(0).sum().item()
+
+
+def need_for_slots(change: tuple[Tensor, float], stream: Tensor) -> float:
+    """That change beside the size of the layer's output [T, hidden]."""
+    late, variance = change
+    return variance / stream[late].float().square().sum(1).median().item() ** DILUTION
 
 
 def shares_for(needs: list[float]) -> list[float]:

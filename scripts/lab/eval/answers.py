@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from transformers import DynamicCache
 
 from ....cache_norn import NornCache
-from ....inputs_norn import pad_left
+from ....positions_norn import pad_left
 from ....recall_norn import skim_mask
 from ...common.prompts import end_tokens
 from .documents import Question

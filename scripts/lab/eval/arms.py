@@ -126,7 +126,7 @@ def with_memory_of(own: NornCache, other: NornCache) -> NornCache:
     for ours, theirs in zip(swapped.layers, other.layers, strict=True):
         for target, source in ((ours.memory, theirs.memory), (ours.second_memory, theirs.second_memory)):
             if target is not None and source is not None:
-                target.trace.copy_(source.trace)
+                target.matrix.copy_(source.matrix)
     return swapped
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ....inputs_norn import pad_left
+from ....positions_norn import pad_left
 from ....recall_archive import PAGE, Archive
 from ....recall_norn import start_search
 from ....recall_transcript import Span, Transcript

@@ -9,7 +9,7 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedConfig
 
 from .....identity_norn import weights_digest
-from .....inputs_norn import pad_left
+from .....positions_norn import pad_left
 from ....common.loading import load_model, load_tokenizer, pick_device, speed_up
 from ....common.prompts import encode_chat, end_tokens, shared_length
 from ...record import digest

@@ -1,4 +1,4 @@
-"""What is particular to `hrr`. test_memories_norn.py holds what every memory must do."""
+"""What is particular to `hrr`. test_memory_types.py holds what every memory must do."""
 
 import math
 
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from layers import HEADS, HIDDEN, PUBLISHED, WIDTH, assert_close, fresh, layer
 from tiny import relative_error
 
-from norn import titans_hrr
+from norn import TitansHRR, titans_hrr
 from norn.memory_layer import MemoryState
 from norn.titans_hrr_scan import from_spectrum
 
@@ -51,5 +51,17 @@ def test_retention_keeps_its_precision_in_bf16(lowering, sizes):
     with torch.autocast("cpu", torch.bfloat16, enabled=lowering == "autocast"):
         for piece in x.split(sizes, 1):
             _, state = memory(piece, state)
-    assert state.trace.dtype == torch.float32
-    assert (state.trace - 0.664).abs().max() < 1e-3
+    assert state.matrix.dtype == torch.float32
+    assert (state.matrix - 0.664).abs().max() < 1e-3
+
+
+def test_the_layer_is_made_from_plain_arguments_and_goes_on_from_its_state():
+    torch.manual_seed(0)
+    layer, x = TitansHRR(24, heads=2, head_dim=16, copies=4, unit_keys=False), torch.randn(2, 30, 24)
+    whole, _ = layer(x)
+    first, state = layer(x[:, :11])
+    torch.testing.assert_close(torch.cat([first, layer(x[:, 11:], state)[0]], 1), whole, atol=1e-4, rtol=1e-4)
+    whole.square().sum().backward()
+    assert whole.shape == x.shape and all(weight.grad.any() for weight in layer.parameters())
+    with pytest.raises(TypeError, match="no option 'decay'"):
+        TitansHRR(24, decay=True)

@@ -14,11 +14,10 @@ from tiny import relative_error
 from transformers import BitsAndBytesConfig
 from typer.testing import CliRunner
 
-from norn import NornCache, NornConfig, NornForCausalLM, titans_hrr_layer
+from norn import NornCache, NornConfig, NornForCausalLM, titans_hrr_layer, titans_hrr_scan
 from norn import memory_low_rank as low_rank_layer
 from norn import memory_low_rank as scan_low_rank
-from norn import titans_hrr_scan as scan_titans_hrr
-from norn.memories_norn import MEMORIES
+from norn.modeling_norn import MEMORIES
 from norn.scripts.cli import app
 
 DEFAULTS = {kind: {"memory_type": kind} for kind in MEMORIES}
@@ -40,12 +39,12 @@ def test_the_loop_the_chunks_and_the_steps_agree_gradients_too(settings, monkeyp
 
     def results(sizes):
         output, state = in_pieces(memory, sizes, x)
-        loss = (output * weights).sum() + state.trace.sum()
+        loss = (output * weights).sum() + state.matrix.sum()
         return output, *state, *torch.autograd.grad(loss, [x, *memory.parameters()])
 
     chunks, steps = results([3, 67]), results([1] * 70)
     monkeypatch.setattr(low_rank_layer, "chunked", scan_low_rank.loop)
-    monkeypatch.setattr(titans_hrr_layer, "scan", lambda *arguments: scan_titans_hrr.loop(*arguments[:7]))
+    monkeypatch.setattr(titans_hrr_layer, "scan", lambda *arguments: titans_hrr_scan.loop(*arguments[:7]))
     loop = results([70])
     assert_close(chunks, loop)
     assert_close(steps, loop)
@@ -187,7 +186,7 @@ def test_the_gates_and_the_state_stay_in_fp32(settings, lowering):
         memory, x = memory.to(torch.bfloat16), x.bfloat16()
     with torch.autocast("cpu", torch.bfloat16, enabled=lowering == "autocast"):
         output, state = in_pieces(memory, [38, 1, 1], x)
-    assert {tensor.dtype for tensor in (state.trace, *memory.gates.parameters())} == {torch.float32}
+    assert {tensor.dtype for tensor in (state.matrix, *memory.gates.parameters())} == {torch.float32}
     assert relative_error(output.float(), expected) < 0.05
 
 
@@ -254,7 +253,7 @@ def test_a_converted_model_equals_its_donor_in_the_window_and_uses_its_memory_be
 
 
 def test_the_manual_s_fifth_memory_works(monkeypatch):
-    page, names = (Path(__file__).parents[1] / "docs/memories.md").read_text(encoding="utf-8"), {}
+    page, names = (Path(__file__).parents[2] / "docs/memories.md").read_text(encoding="utf-8"), {}
     monkeypatch.setitem(MEMORIES, "additive", None)  # so that it is taken out again
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     assert names["model"].generate(tiny.ids(5) % 256, max_new_tokens=2).shape == (1, 7)

@@ -3,7 +3,7 @@ import tiny
 import torch
 
 from norn.kernels_norn import Part, attend
-from norn.positions_norn import as_bias
+from norn.layout_norn import as_bias
 
 
 def part(queries, keys, bias_heads):

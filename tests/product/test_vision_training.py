@@ -116,7 +116,7 @@ def test_a_held_out_pictures_tokens_spell_its_class(home):
 
 
 def test_the_evaluation_asks_everything_and_ablates(home, tmp_path, monkeypatch):
-    monkeypatch.setattr("norn.scripts.vision.evaluation.ABLATION_STEPS", 2)
+    monkeypatch.setattr("norn.scripts.lab.eval.vision.evaluation.ABLATION_STEPS", 2)
     options = ["--scenes", 1, "--far", 1, "--distance", 40, "--text", home / "book.txt", "--text-model", home / "text"]
     options += ["--ablate", home / "train", "--sample", 1]
     norn("eval", "vision", home / "trained", "--data", home / "test", *options, "--json", tmp_path / "result.json")

@@ -10,7 +10,7 @@ import tiny
 import tiny_vision
 from stand_in_hub import StandInHub
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 PAGES = [
     DOCS.parent / "README.md",
     *(DOCS / f"{name}.md" for name in ("generating", "quantising", "fine-tuning", "publishing")),

@@ -88,7 +88,7 @@ def test_a_model_may_lack_a_part_and_a_text_may_be_short(config, text):
 
 
 def test_the_manual_s_example_runs(tiny_folder):
-    page = (Path(__file__).parents[1] / "docs/inspecting.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/inspecting.md").read_text(encoding="utf-8")
     example, names = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {}
     exec(example.replace("models/norn-135m", str(tiny_folder)), names)
     assert names["trace"].surprise.shape == (1, len("The code is 4821."))

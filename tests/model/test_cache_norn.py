@@ -50,7 +50,7 @@ def test_a_state_follows_its_model_to_another_dtype_and_folder(model, state, tmp
     model.to(torch.bfloat16).save_pretrained(tmp_path / "moved")
     cache = NornForCausalLM.from_pretrained(tmp_path / "moved")(tiny.ids(1), cache=NornCache.load(state)).cache
     assert cache.layers[1].attention.keys.dtype == torch.bfloat16
-    assert cache.layers[1].memory.trace.dtype == torch.float32
+    assert cache.layers[1].memory.matrix.dtype == torch.float32
 
 
 def test_another_models_state_is_refused_by_name(tiny_folder, state, tmp_path):

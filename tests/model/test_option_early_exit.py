@@ -5,7 +5,8 @@ import pytest
 import tiny
 import torch
 
-from norn.positions_norn import locate_tokens, plan_layout
+from norn.layout_norn import plan_layout
+from norn.positions_norn import locate_tokens
 
 
 @torch.no_grad()

@@ -6,7 +6,8 @@ import torch
 
 from norn import NornCache
 from norn.kernels_norn import _attend_with_mass
-from norn.positions_norn import locate_tokens, plan_layout
+from norn.layout_norn import plan_layout
+from norn.positions_norn import locate_tokens
 
 
 def plain_attention(attention, rotary, x):

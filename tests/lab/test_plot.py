@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from norn.scripts.cli import app
 
-RESULTS = Path(__file__).parents[1] / "results"
+RESULTS = Path(__file__).parents[2] / "results"
 
 
 def plot(folder):

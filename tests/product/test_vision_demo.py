@@ -7,7 +7,7 @@ from norn.scripts.vision import demo
 
 
 def test_the_demo_describes_a_fresh_scene_and_finds_its_shape(tmp_path, monkeypatch, capsys):
-    folder = Path(__file__).parents[1] / "models" / "norn-135m-vision"
+    folder = Path(__file__).parents[2] / "models" / "norn-135m-vision"
     assert folder.is_dir(), "run `make models/norn-135m-vision` first"
     monkeypatch.chdir(tmp_path)
     demo.demo(str(folder), seed=0, device="cpu", dtype="float32")

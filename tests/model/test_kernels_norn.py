@@ -8,11 +8,10 @@ import tiny
 import torch
 from transformers import GenerationMixin
 
-from norn import NornForCausalLM, hooks_norn, kernels_norn
+from norn import NornForCausalLM, hooks_norn, kernels_norn, titans_hrr_scan
 from norn import kernels_norn as linear_norn
 from norn import kernels_norn as softmax_norn
 from norn import memory_delta as delta_layer
-from norn import titans_hrr_scan as scan_titans_hrr
 from norn.scripts.common import devices
 
 CPU_KERNEL = "_scaled_dot_product_flash_attention_for_cpu"
@@ -35,7 +34,7 @@ def results(model):
 
 
 def without_triton(patch):
-    patch.setattr(scan_titans_hrr, "TRITON_DEVICE", "cpu")
+    patch.setattr(titans_hrr_scan, "TRITON_DEVICE", "cpu")
     patch.setitem(sys.modules, "norn.fused_titans_hrr", None)
 
 

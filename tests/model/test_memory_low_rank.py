@@ -19,10 +19,10 @@ def reads_of_one_head(memory, q, k, v, retention, strength):
     steps = Steps(
         *(x.float()[None, :, None].expand(1, -1, HEADS, *x.shape[1:]) for x in (q, k, v, retention, strength))
     )
-    return memory.scan(steps, memory.blank_trace(steps.q), None, False)[0][0, :, 0].double()
+    return memory.scan(steps, memory.blank_matrix(steps.q), None, False)[0][0, :, 0].double()
 
 
-@pytest.mark.parametrize("features", delta_layer.FEATURES)
+@pytest.mark.parametrize("features", ("quad2", "none", "rand_linear"))
 def test_delta_is_the_gated_delta_rule_read_before_the_write(features):
     memory = fresh(memory_type="delta", memory_features=features)
     (q, k, v), (alpha, beta) = torch.randn(3, 70, WIDTH), torch.rand(2, 70)
@@ -97,7 +97,8 @@ def test_the_solver_equals_the_loop_at_any_rank_and_at_retentions_of_0_and_1(num
 
 def test_quad2_has_a_fixed_table_of_distinct_pairs_and_less_crosstalk_than_its_controls():
     memories = {
-        kind: fresh(memory_type="delta", memory_features=kind, memory_head_dim=32) for kind in delta_layer.FEATURES
+        kind: fresh(memory_type="delta", memory_features=kind, memory_head_dim=32)
+        for kind in ("quad2", "none", "rand_linear")
     }
     keys = torch.randn(1, 512, 32)
     features = {kind: memory.features(keys)[0] for kind, memory in memories.items()}
@@ -125,11 +126,11 @@ def test_the_invariants_hold_for_100000_tokens_in_bf16(kind):
     x[1] = x[1, 0]
     for piece in (*x[:, :200].split(1, 1), x[:, 200:]):
         _, state = memory(piece, state)
-    assert state.trace.abs().max() > 0.5
-    for errors in map(strayed, state.trace):
+    assert state.matrix.abs().max() > 0.5
+    for errors in map(strayed, state.matrix):
         assert errors["norm_drift"] < 1e-4
         assert errors["unitarity_error"] < 1e-3
-    assert strayed(1.01 * state.trace[0])["unitarity_error"] > 1e-3
+    assert strayed(1.01 * state.matrix[0])["unitarity_error"] > 1e-3
 
 
 @pytest.mark.skipif(
@@ -142,7 +143,7 @@ def test_flash_linear_attention_s_kernel_equals_the_solver(monkeypatch):
 
     def results():
         output, state = in_pieces(memory, [100, 200], x, *marks)
-        return output, state.trace, *torch.autograd.grad(output.float().sin().sum(), [x, *memory.parameters()])
+        return output, state.matrix, *torch.autograd.grad(output.float().sin().sum(), [x, *memory.parameters()])
 
     fused = results()
     monkeypatch.setattr(delta_layer, "FLA_DEVICE", None)

@@ -9,7 +9,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from torch.utils.flop_counter import FlopCounterMode
 
-import norn.scripts.loading  # noqa: F401 (tells the Auto classes of Norn)
+import norn.scripts.common.loading  # noqa: F401 (tells the Auto classes of Norn)
 from norn.scripts.lab.bench.memory import peak_bytes
 
 

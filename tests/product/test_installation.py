@@ -9,7 +9,7 @@ from pathlib import Path
 import isolation
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 HEAVY = {"torch", "transformers", "numpy", "huggingface_hub"}
 

@@ -1,6 +1,6 @@
 """A folder and a state of each released format must keep giving the logits that they gave when they were written.
 
-`python tests/test_formats.py` writes the fixture of a new version. Those of earlier versions never change.
+Run as a script, with tests/ on PYTHONPATH, it writes the fixture of a new version. Earlier ones never change.
 """
 
 import json
@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from norn import NornCache, NornForCausalLM
 from norn.configuration_norn import FORMAT_VERSION
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 SMALL = {"hidden_size": 16, "head_dim": 8, "intermediate_size": 16, "initializer_range": 0.3, "memory_head_dim": 8}
 KINDS = {
     "archive": {"archive_tokens": 1024, "slot_remarks": False, "slot_shares": [1, 2]},

@@ -205,7 +205,7 @@ def test_the_example_agent_edits_a_file_through_the_server(server, monkeypatch, 
     ]
     calls = [json.dumps({"name": name, "arguments": arguments}) for name, arguments in steps]
     script(monkeypatch, *(f"<tool_call>\n{call}\n</tool_call>" for call in calls))
-    agent = runpy.run_path(Path(__file__).parents[1] / "examples/coding_agent.py")["make_agent"](folder, server.url)
+    agent = runpy.run_path(Path(__file__).parents[2] / "examples/coding_agent.py")["make_agent"](folder, server.url)
     assert agent.run("Fix the typo.") == "Fixed."
     assert (folder / "greet.py").read_text() == 'print("Hello")\n'
     assert "Read a file before you change it." in agent.system_prompt
@@ -259,7 +259,7 @@ def test_less_effort_is_a_shorter_thought(server, monkeypatch):
 
 
 def test_the_manuals_examples_run(server, monkeypatch, capsys):
-    page = (Path(__file__).parents[1] / "docs/serving.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/serving.md").read_text(encoding="utf-8")
     examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     script(monkeypatch, *["Nile"] * len(examples))
     exec("\n".join(examples).replace("http://127.0.0.1:8000", server.url), {})

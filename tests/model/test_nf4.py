@@ -39,7 +39,7 @@ def test_nf4_generates_saves_and_reloads_with_gates_scorer_and_state_in_fp32(tin
     for each in (model, reloaded):
         torch.testing.assert_close({name: each.state_dict()[name] for name in exact}, exact, rtol=0, atol=0)
         outs.append(each.generate(ids, max_new_tokens=8, return_dict_in_generate=True, output_logits=True))
-        assert outs[-1].cache.layers[1].memory.trace.dtype == torch.float32
+        assert outs[-1].cache.layers[1].memory.matrix.dtype == torch.float32
     assert reloaded.is_loaded_in_4bit
     torch.testing.assert_close(outs[0].logits, outs[1].logits, rtol=0, atol=0)
 
@@ -127,11 +127,11 @@ def test_a_retention_of_0_9999_leaves_0_664_after_4096_tokens(load, tmp_path):
     built.save_pretrained(tmp_path)
     model = load(tmp_path)
     cache = model(tiny.ids(1)).cache
-    cache.layers[0].memory.trace.fill_(1)
+    cache.layers[0].memory.matrix.fill_(1)
     model(tiny.ids(4000), cache=cache, logits_to_keep=1)
     for token in tiny.ids(96).split(1, 1):
         model(token, cache=cache)
-    trace = cache.layers[0].memory.trace
+    trace = cache.layers[0].memory.matrix
     torch.testing.assert_close(trace, torch.full_like(trace, 0.664), atol=1e-3, rtol=0)
 
 

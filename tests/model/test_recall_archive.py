@@ -15,8 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from norn import NornCache, NornForCausalLM
 from norn.recall_archive import PAGE, Archive
-from norn.recall_holograms import superpose
-from norn.titans_hrr_scan import chunked_complex
+from norn.titans_hrr_scan import chunked_complex, superpose
 
 
 @pytest.fixture(scope="module")

@@ -96,9 +96,9 @@ def test_a_swap_changes_its_own_part_and_no_other(length):
     slots, memory = with_slots_of(own, other, 2), with_memory_of(own, other)
     tiny.assert_same_state(own, before)
     tiny.assert_same_state(with_slots_of(slots, own, 2), own)
-    assert torch.equal(memory.layers[1].memory.trace, other.layers[1].memory.trace)
+    assert torch.equal(memory.layers[1].memory.matrix, other.layers[1].memory.matrix)
     assert torch.equal(memory.layers[1].attention.keys, own.layers[1].attention.keys)
-    assert torch.equal(slots.layers[1].memory.trace, own.layers[1].memory.trace)
+    assert torch.equal(slots.layers[1].memory.matrix, own.layers[1].memory.matrix)
 
     def values(cache, sinks):
         positions, bank = cache.kept_positions(1), cache.layers[1].attention.values[:, :, 8:]
@@ -258,7 +258,7 @@ def test_a_stream_resumes_from_its_saved_cache_to_the_same_result(run, monkeypat
 
 def test_a_state_that_overflowed_is_reported():
     answers.read(tiny.model(), [5] * 20, cache := NornCache())
-    cache.layers[1].memory.trace[0, 0, 0, 0, 0] = torch.inf
+    cache.layers[1].memory.matrix[0, 0, 0, 0, 0] = torch.inf
     assert not stream.health(cache, torch.device("cpu"))["finite"]
 
 

@@ -10,9 +10,8 @@ import scans
 import torch
 from tiny import relative_error
 
-from norn import NornConfig, titans_hrr
-from norn import titans_hrr_scan as scan_titans_hrr
-from norn.titans_hrr_layer import TitansHRR
+from norn import NornConfig, titans_hrr, titans_hrr_scan
+from norn.titans_hrr_layer import HRRMemory
 
 triton = pytest.importorskip("triton")
 fused = pytest.importorskip("norn.fused_titans_hrr")
@@ -24,7 +23,7 @@ SM_89_SHARED_BYTES = 99 * 1024
 
 
 def kernels(q, k, v, retention, scale, state, unit_keys, in_place=False):
-    return fused.fused_scan(q, k, v, retention, scale, state, scan_titans_hrr.SOFTNESS * unit_keys, in_place)
+    return fused.fused_scan(q, k, v, retention, scale, state, titans_hrr_scan.SOFTNESS * unit_keys, in_place)
 
 
 def inputs(*args, **kwargs):
@@ -68,7 +67,7 @@ class TestKernels:
     @pytest.mark.parametrize("layout", [torch.clone, scans.strided])
     def test_the_step_overwrites_the_state_only_when_asked(self, width, copies, unit_keys, layout):
         *token, state = map(layout, inputs(1, width, copies))
-        expected = scan_titans_hrr.loop(*token, state, unit_keys)
+        expected = titans_hrr_scan.loop(*token, state, unit_keys)
         for in_place in (False, True):
             actual = kernels(*token, state, unit_keys, in_place)
             assert (actual[1] is state) == in_place
@@ -147,7 +146,7 @@ class TestOnAGpu:
         launched, launch = [], fused._launch
         monkeypatch.setattr(fused, "_launch", lambda *args, **kw: (launched.append(args[0]), launch(*args, **kw)))
         torch.manual_seed(0)
-        layer, x = TitansHRR(NornConfig(memory_prior=True)), torch.randn(2, 1500, 576)
+        layer, x = HRRMemory(NornConfig(memory_prior=True)), torch.randn(2, 1500, 576)
         mask, starts = torch.rand(2, 1500) > 0.1, torch.rand(2, 1500) < 0.002
         expected, _ = layer(x, None, mask, starts)
         actual, state = layer.cuda()(x.cuda(), None, mask.cuda(), starts.cuda())
@@ -176,6 +175,6 @@ class TestOnAGpu:
         x = torch.randn(1, 2**19 + 65, 16, 256, dtype=torch.bfloat16, device="cuda")
         gate, state = torch.full(x.shape[:3], 0.5, device="cuda"), torch.zeros(1, 16, 2, 1, 129, device="cuda")
         reads, last = kernels(x, x, x, gate, gate, state, False)
-        expected = scan_titans_hrr.loop(*(part[:, -128:] for part in (x, x, x, gate, gate)), state, False)
+        expected = titans_hrr_scan.loop(*(part[:, -128:] for part in (x, x, x, gate, gate)), state, False)
         assert relative_error(reads[:, -64:].float(), expected[0][:, -64:]) < 1e-2
         assert relative_error(last, expected[1]) < 1e-4

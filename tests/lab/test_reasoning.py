@@ -31,7 +31,9 @@ def run(tmp_path, monkeypatch):
         options = ["--groups", "arithmetic", "--limit", limit, "--max-tokens", tokens, "--dtype", "float32"]
         line = list(map(str, ["reasoning", *options, *arguments, "--json", tmp_path / "out.json"]))
         monkeypatch.setattr(sys, "argv", ["norn", "eval", *line])
-        monkeypatch.setattr("norn.scripts.reasoning.run.plot_reasoning", report.plot_reasoning if chart else no_chart)
+        monkeypatch.setattr(
+            "norn.scripts.lab.eval.reasoning.run.plot_reasoning", report.plot_reasoning if chart else no_chart
+        )
         result = CliRunner().invoke(app, line, catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return json.loads((tmp_path / "out.json").read_text()) | {"printed": result.output}

@@ -137,7 +137,7 @@ def test_an_arm_s_row_is_the_median_at_the_rate_that_validation_chose():
 
 
 def test_the_manual_s_example_runs(tmp_path, monkeypatch, capsys):
-    page = (Path(__file__).parents[1] / "docs/tasks.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/tasks.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(QUICK, "recall", BRIEF._replace(steps=1, rates=(0.01,)))
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1].replace("seeds=3", "seeds=1"), {})

@@ -9,10 +9,10 @@ import torch
 from serving import TOOL, user
 from transformers import AutoTokenizer, GenerationConfig
 
-from norn.positions_norn import PINNED
 from norn.scripts.common.prompts import encode_chat, end_tokens, shared_length, turn_end
 from norn.scripts.convert.chat_format import make_generation_config, make_tokenizer, system_markers, with_chat_format
 from norn.scripts.convert.donor import Donor
+from norn.slots_norn import PINNED
 
 SYSTEM = {"role": "system", "content": "Be brief.\n\nBe kind."}
 ANSWER = {"role": "assistant", "content": "Noon."}
