@@ -22,7 +22,7 @@ class Archive(NamedTuple):
 
     capacity: int
     first: int = 0  # the position at which the first page starts
-    checksum: int | None = 0  # of the ids before that; None if they were never seen
+    checksum: int | None = 0  # of the ids before that; None if any was not seen
     pages: tuple[bytes, ...] = ()
     tail: bytes = b""  # the ids after the last whole page
     holograms: tuple[bytes, ...] = ()  # a page each; the latest pages may be waiting for theirs
@@ -47,7 +47,9 @@ class Archive(NamedTuple):
             return self._replace(tail=data)
         pages = self.pages + tuple(data[start : start + size] for start in range(0, whole, size))
         excess = max(len(pages) - _page_count(self.capacity), 0)
-        checksum = None if self.checksum is None else zlib.crc32(b"".join(pages[:excess]), self.checksum)
+        dropped, checksum = b"".join(pages[:excess]), None
+        if self.checksum is not None and NO_ID not in np.frombuffer(dropped, ID):
+            checksum = zlib.crc32(dropped, self.checksum)
         return Archive(
             self.capacity, self.first + excess * PAGE, checksum, pages[excess:], data[whole:], self.holograms[excess:]
         )

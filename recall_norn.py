@@ -14,7 +14,7 @@ from .cache_norn import NornCache
 from .configuration_norn import MOST_ARCHIVE_TOKENS
 from .positions_norn import pad_left
 from .recall_archive import PAGE, PASSAGE, Archive
-from .recall_question import Question, find_question, wants_summary
+from .recall_question import ABOUT_A_PICTURE, Question, find_question, wants_summary
 from .recall_search import Search, joined
 from .recall_transcript import Span, Transcript, Turn, skimmed_spans
 
@@ -41,8 +41,12 @@ def start_search(backbone: Any, archive: Archive) -> Search | None:
     if backbone.holograms is None or archive.length <= config.sliding_window:
         return None
     transcript = Transcript(archive.ids(), backbone.spelling, config)
-    question = find_question(transcript, config.sliding_window)
-    return question and Search(backbone, archive.indexed(backbone.write_holograms), transcript, question)
+    if (question := find_question(transcript, config.sliding_window)) is None:
+        return None
+    has_pictures = config.image_token_id is not None and config.image_token_id in transcript.ids
+    if has_pictures and ABOUT_A_PICTURE.search(transcript.string(*question.cue)):
+        return None
+    return Search(backbone, archive.indexed(backbone.write_holograms), transcript, question)
 
 
 def recall(backbone: Any, archive: Archive) -> Recollection | None:
@@ -144,7 +148,9 @@ def _script(
         return [token for span in (*(span for span, _ in quoted), question.asked) for token in gap + ids_of(span)]
     user = transcript.markers[0]
     said = [(turn.marker if turn and turn.marker.role != "system" else user, ids_of(span)) for span, turn in quoted]
-    request = phrases["request"] if asks and question.is_explicit else []
+    # A tool's description or an earlier reply is no text to answer from: the model should stay free to act.
+    of_documents = all(turn is None or turn.marker.role in ("user", "tool") for _, turn in quoted)
+    request = phrases["request"] if asks and question.is_explicit and of_documents else []
     ids: list[int] = []
     for marker, run in groupby([*said, (user, request + ids_of(question.asked))], lambda pair: pair[0]):
         first, *others = (text for _, text in run)

@@ -49,6 +49,7 @@ SUMMARY_WORDS = _words(
     "main key points ideas topics themes brief briefly short write whole entire conversation chat so far read few one "
     "two three sentence sentences words paragraph everything tl dr bullet plot"
 )
+ABOUT_A_PICTURE = re.compile(r"(?i)\b(picture|image|photo|photograph|screenshot)s?\b")
 QUESTION_MARK = re.compile(r"[?\uff1f\u061f]\s*$")
 REQUEST = re.compile(
     r"(?i)\W*(?:question\b|q:|please\b|(?:what|who|when|where|why|how|which|tell|give|name|list|find|show|quote|explain"

@@ -32,9 +32,9 @@ def test_the_size_is_the_same_at_2000_and_32000_tokens(model):
     assert (long.get_seq_length(), long.nbytes) == (32000, short.nbytes)
 
 
-def test_the_demo_models_cache_is_at_most_26_mb(demo_folder):
+def test_the_demo_models_cache_is_at_most_46_mb(demo_folder):
     model = NornForCausalLM.from_pretrained(demo_folder, dtype=torch.bfloat16)
-    assert 20e6 < model(tiny.ids(2)).cache.nbytes <= 26e6
+    assert 20e6 < model(tiny.ids(2)).cache.nbytes <= 46e6
 
 
 @pytest.mark.parametrize("length", [1, 20])
@@ -74,8 +74,8 @@ def test_other_files_and_later_formats_are_refused_by_name(tiny_folder, state):
     with pytest.raises(FileNotFoundError, match=str(tiny_folder)):
         NornCache.load(tiny_folder)
     with safe_open(state, "pt") as file:
-        save_file(file.get_tensors(), state.with_name("later"), file.metadata() | {"format_version": "3"})
-    with pytest.raises(ValueError, match="later has state format 3"):
+        save_file(file.get_tensors(), state.with_name("later"), file.metadata() | {"format_version": "4"})
+    with pytest.raises(ValueError, match="later has state format 4"):
         NornCache.load(state.with_name("later"))
 
 

@@ -8,10 +8,7 @@ import tiny
 import torch
 from transformers import GenerationMixin
 
-from norn import NornForCausalLM, hooks_norn, kernels_norn, titans_hrr_scan
-from norn import kernels_norn as linear_norn
-from norn import kernels_norn as softmax_norn
-from norn import memory_delta as delta_layer
+from norn import NornForCausalLM, hooks_norn, kernels_norn, memory_delta, titans_hrr_scan
 from norn.scripts.common import devices
 
 CPU_KERNEL = "_scaled_dot_product_flash_attention_for_cpu"
@@ -39,12 +36,12 @@ def without_triton(patch):
 
 
 def without_fla(patch):
-    patch.setattr(delta_layer, "FLA_DEVICE", "cpu")
+    patch.setattr(memory_delta, "FLA_DEVICE", "cpu")
     patch.setitem(sys.modules, "fla.ops.gated_delta_rule", None)
 
 
 def without_onednn(patch):
-    patch.setattr(linear_norn, "BY_ONEDNN", {torch.float32})
+    patch.setattr(kernels_norn, "BY_ONEDNN", {torch.float32})
     patch.setattr(torch.ops.mkldnn, "_linear_pointwise", broken, raising=False)
 
 
@@ -87,16 +84,16 @@ def test_bad_input_and_checkpointing_cost_no_kernel():
 @torch.no_grad()
 def test_a_gpu_without_the_efficient_kernel_is_never_given_it(monkeypatch):
     torch.manual_seed(0)
-    parts = [softmax_norn.Part(*torch.randn(3, 1, 2, 5, 8), torch.zeros(1, 1, 5, 5)) for _ in range(2)]
-    expected = softmax_norn.attend(*parts)
+    parts = [kernels_norn.Part(*torch.randn(3, 1, 2, 5, 8), torch.zeros(1, 1, 5, 5)) for _ in range(2)]
+    expected = kernels_norn.attend(*parts)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(torch.backends.cuda, "can_use_efficient_attention", lambda _: False)
     with warnings.catch_warnings(action="error"):
-        torch.testing.assert_close(softmax_norn.attend(*parts), expected)
+        torch.testing.assert_close(kernels_norn.attend(*parts), expected)
     monkeypatch.setattr(torch.backends.cuda, "can_use_efficient_attention", lambda _: True)
     with pytest.warns(RuntimeWarning, match="efficient attention"):
-        torch.testing.assert_close(softmax_norn.attend(*parts), expected)
+        torch.testing.assert_close(kernels_norn.attend(*parts), expected)
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float16), ((8, 0), torch.bfloat16)])

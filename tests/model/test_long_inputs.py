@@ -9,7 +9,6 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from torch.utils.flop_counter import FlopCounterMode
 
-import norn.scripts.common.loading  # noqa: F401 (tells the Auto classes of Norn)
 from norn.scripts.lab.bench.memory import peak_bytes
 
 
@@ -68,7 +67,7 @@ def test_lm_eval_reads_a_prompt_past_the_donors_length_whole(tmp_path, monkeypat
         task
         | {"task": "write", "output_type": "generate_until", "generation_kwargs": {"until": [], "max_gen_toks": 6}},
     ]
-    harness = HFLM(str(tmp_path / "model"), device="cpu")
+    harness = HFLM(str(tmp_path / "model"), device="cpu", trust_remote_code=True)
     samples = lm_eval.simple_evaluate(
         harness, tasks=tasks, task_manager=TaskManager(include_defaults=False), bootstrap_iters=0
     )["samples"]

@@ -6,8 +6,7 @@ import torch.nn.functional as F
 from layers import HEADS, HIDDEN, WIDTH, assert_close, fresh, in_pieces, layer
 from tiny import relative_error
 
-from norn import memory_delta as delta_layer
-from norn import memory_low_rank as low_rank_layer
+from norn import memory_delta, memory_low_rank
 from norn.memory_layer import Steps
 from norn.memory_low_rank import Update, chunked, loop, unit
 from norn.scripts.lab.bench.tasks.invariants import strayed
@@ -46,7 +45,7 @@ def unitary_factor(k, v, gamma):
 
 @pytest.mark.parametrize(("kind", "factor"), [("rotation", rotation_factor), ("unitary", unitary_factor)])
 def test_the_state_is_the_product_of_the_tokens_factors(kind, factor, monkeypatch):
-    monkeypatch.setattr(low_rank_layer, "SOFTNESS", 0.0)  # the formula for U needs lengths of exactly 1
+    monkeypatch.setattr(memory_low_rank, "SOFTNESS", 0.0)  # the formula for U needs lengths of exactly 1
     memory = fresh(memory_type=kind)
     (q, k, v), strength = F.normalize(torch.randn(3, 70, WIDTH).double(), dim=-1), torch.rand(70).double()
     state, expected = EYE, []
@@ -107,7 +106,7 @@ def test_quad2_has_a_fixed_table_of_distinct_pairs_and_less_crosstalk_than_its_c
     assert crosstalk["quad2"] < 0.06 < 0.13 < min(crosstalk["none"], crosstalk["rand_linear"])
 
     # Saved models depend on these tables, and do not hold them.
-    pairs, signs = (delta_layer._draw_table(kind, 32, 256, torch.device("cpu")) for kind in ("quad2", "rand_linear"))
+    pairs, signs = (memory_delta._draw_table(kind, 32, 256, torch.device("cpu")) for kind in ("quad2", "rand_linear"))
     x, pairs = unit(keys[0]), pairs[:, 32:]
     assert relative_error(features["quad2"], unit(torch.cat([x, 32**0.5 * x[:, pairs[0]] * x[:, pairs[1]]], 1))) < 1e-6
     assert pairs.unique(dim=1).shape == (2, 224)
@@ -134,7 +133,7 @@ def test_the_invariants_hold_for_100000_tokens_in_bf16(kind):
 
 
 @pytest.mark.skipif(
-    not (delta_layer.FLA_DEVICE and torch.cuda.is_available()), reason="needs a GPU and flash-linear-attention"
+    not (memory_delta.FLA_DEVICE and torch.cuda.is_available()), reason="needs a GPU and flash-linear-attention"
 )
 def test_flash_linear_attention_s_kernel_equals_the_solver(monkeypatch):
     memory = layer(memory_type="delta", memory_head_dim=32, memory_decay=True).to("cuda", torch.bfloat16)
@@ -146,5 +145,5 @@ def test_flash_linear_attention_s_kernel_equals_the_solver(monkeypatch):
         return output, state.matrix, *torch.autograd.grad(output.float().sin().sum(), [x, *memory.parameters()])
 
     fused = results()
-    monkeypatch.setattr(delta_layer, "FLA_DEVICE", None)
+    monkeypatch.setattr(memory_delta, "FLA_DEVICE", None)
     assert_close(fused, results(), 0.05)

@@ -2,8 +2,6 @@
 
 import copy
 import math
-import re
-from pathlib import Path
 
 import bitsandbytes as bnb
 import pytest
@@ -14,9 +12,8 @@ from tiny import relative_error
 from transformers import BitsAndBytesConfig
 from typer.testing import CliRunner
 
-from norn import NornCache, NornConfig, NornForCausalLM, titans_hrr_layer, titans_hrr_scan
-from norn import memory_low_rank as low_rank_layer
-from norn import memory_low_rank as scan_low_rank
+import norn
+from norn import NornCache, NornConfig, NornForCausalLM, memory_low_rank, titans_hrr_layer, titans_hrr_scan
 from norn.modeling_norn import MEMORIES
 from norn.scripts.cli import app
 
@@ -43,7 +40,7 @@ def test_the_loop_the_chunks_and_the_steps_agree_gradients_too(settings, monkeyp
         return output, *state, *torch.autograd.grad(loss, [x, *memory.parameters()])
 
     chunks, steps = results([3, 67]), results([1] * 70)
-    monkeypatch.setattr(low_rank_layer, "chunked", scan_low_rank.loop)
+    monkeypatch.setattr(memory_low_rank, "chunked", memory_low_rank.loop)
     monkeypatch.setattr(titans_hrr_layer, "scan", lambda *arguments: titans_hrr_scan.loop(*arguments[:7]))
     loop = results([70])
     assert_close(chunks, loop)
@@ -252,11 +249,12 @@ def test_a_converted_model_equals_its_donor_in_the_window_and_uses_its_memory_be
     assert relative_error(model(ids).logits, logits) > 1e-3
 
 
-def test_the_manual_s_fifth_memory_works(monkeypatch):
-    page, names = (Path(__file__).parents[2] / "docs/memories.md").read_text(encoding="utf-8"), {}
-    monkeypatch.setitem(MEMORIES, "additive", None)  # so that it is taken out again
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    assert names["model"].generate(tiny.ids(5) % 256, max_new_tokens=2).shape == (1, 7)
+def test_a_memory_of_the_users_own_keeps_the_same_contract(monkeypatch):
+    class AdditiveMemory(norn.LowRankMemory):
+        def update(self, q, k, v, strength):
+            return norn.Update(norn.unit(q), norn.unit(k)[:, :, None], strength * v[:, :, None], 0 * strength)
+
+    monkeypatch.setitem(norn.MEMORIES, "additive", AdditiveMemory)
     test_the_loop_the_chunks_and_the_steps_agree_gradients_too({"memory_type": "additive"}, monkeypatch)
     test_skipped_tokens_leave_no_trace({"memory_type": "additive"})
 
