@@ -89,7 +89,7 @@ _SMALLEST = {
 
 
 class NornConfig(transformers.PreTrainedConfig):
-    """Every field is described in docs/configuration.md."""
+    """Every field is described in docs/reference.md."""
 
     model_type = "norn"
     keys_to_ignore_at_inference = ["cache", "past_key_values"]

@@ -1,4 +1,4 @@
-"""The two memories of Verace V1, which turn their state and so keep its norm for ever. See docs/memories.md.
+"""The two memories of Verace V1, which turn their state and so keep its norm for ever. See docs/research.md.
 
 The state starts as I, and each token multiplies it on the right by (I - A / 2)^-1 (I + A / 2), where
 A = g v k^T + h k v^T. The matrix holds the state's transpose less I: that is all a read needs, it starts at zero, and

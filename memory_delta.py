@@ -1,4 +1,4 @@
-"""The delta-rule memory of Prizma-Seq: a write replaces what its key held. See docs/memories.md."""
+"""The delta-rule memory of Prizma-Seq: a write replaces what its key held. See docs/research.md."""
 
 import random
 from functools import cache

@@ -1,6 +1,6 @@
 """What every memory layer shares: projections, the convolution, the output gate, padding and packing.
 
-A memory adds its gates and its recurrence. See docs/memories.md.
+A memory adds its gates and its recurrence. See docs/research.md.
 """
 
 from typing import Any, NamedTuple

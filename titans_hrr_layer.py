@@ -1,4 +1,4 @@
-"""The Titans-HRR memory layer: gated writes to a holographic state of fixed size. See docs/memory.md."""
+"""The Titans-HRR memory layer: gated writes to a holographic state of fixed size. See docs/model.md."""
 
 import math
 
