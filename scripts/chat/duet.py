@@ -22,7 +22,7 @@ INSTRUCTIONS = {
 NO_AGREEMENT = 3  # the exit status; 1 is an error and 2 is wrong usage
 
 
-class Turn(NamedTuple):
+class DuetTurn(NamedTuple):
     round: int
     role: str
     text: str
@@ -33,14 +33,14 @@ def approves(critique: str) -> bool:
     return re.fullmatch(r"\W*verdict\W+approved?\W*", critique.strip().rpartition("\n")[2], re.IGNORECASE) is not None
 
 
-def debate(task: str, rounds: int, ask: Callable[[int, str, str], str]) -> Iterator[Turn]:
+def debate(task: str, rounds: int, ask: Callable[[int, str, str], str]) -> Iterator[DuetTurn]:
     """`ask(round, role, message)` gives that role's answer. Each role remembers its own earlier turns."""
     request, preamble = task, f"Task:\n{task}\n\n"
     for number in range(1, rounds + 1):
         draft = ask(number, "architect", request)
-        yield Turn(number, "architect", draft)
+        yield DuetTurn(number, "architect", draft)
         critique = ask(number, "verifier", f"{preamble}Draft {number}:\n{draft}\n\nCheck it, and give your verdict.")
-        yield Turn(number, "verifier", critique)
+        yield DuetTurn(number, "verifier", critique)
         if approves(critique):
             return
         request, preamble = f"The verifier says:\n{critique}\n\nWrite your whole solution again, corrected.", ""

@@ -69,13 +69,13 @@ def convert(
         raise ValueError("--divide-slots is measured while fitting, and a --weights file has its own division")
     check_weights_output(save_weights, out, overwrite)
     with claimed_model_folder(out, overwrite):
-        from .fitting import Fitting
+        from .fitting import FitOptions
         from .run import run
-        from .sizing import Sizes
+        from .sizing import CacheSizes
         from .vision import VisionChoices
 
-        sizes = Sizes(window, slots, sinks, cache_budget, memory_type, archive_tokens)
-        fitting = Fitting(text or [], calibration_tokens, divide_slots is not False, seed, device, dtype, four_bit)
+        sizes = CacheSizes(window, slots, sinks, cache_budget, memory_type, archive_tokens)
+        fitting = FitOptions(text or [], calibration_tokens, divide_slots is not False, seed, device, dtype, four_bit)
         vision_choices = VisionChoices(vision, projector, projector_size, merge, seed) if vision else None
         run(donor, out, sizes, weights or fitting, vision_choices, save_weights)
 

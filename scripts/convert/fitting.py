@@ -20,14 +20,14 @@ from ..common.loading import load_model, speed_up
 from .added import AddedWeights
 from .donor import Donor
 from .fit.calibration import build_calibration, read_texts
-from .fit.layers import LayerFitter, Progress
+from .fit.layers import FitState, LayerFitter
 from .fit.prose import library_texts, write_prose
 
 LONGEST_SEQUENCE = 8192
 FP32_PARAMETERS = 10**9  # a larger donor writes its prose in half precision on any CPU, to fit in memory
 
 
-class Fitting(NamedTuple):
+class FitOptions(NamedTuple):
     texts: list[str]
     tokens: int
     divide_slots: bool
@@ -37,7 +37,7 @@ class Fitting(NamedTuple):
     four_bit: bool
 
 
-def fit(donor: Donor, config: NornConfig, tokenizer: Any, fitting: Fitting, checkpoint: Path) -> AddedWeights:
+def fit(donor: Donor, config: NornConfig, tokenizer: Any, fitting: FitOptions, checkpoint: Path) -> AddedWeights:
     """Dividing the slots sets the config's `slot_shares`."""
     device, console = pick_device(fitting.device), Console(stderr=True)
     dtype = torch.bfloat16 if pick_dtype(fitting.dtype, device) == torch.bfloat16 else torch.float32
@@ -53,38 +53,38 @@ def fit(donor: Donor, config: NornConfig, tokenizer: Any, fitting: Fitting, chec
 
     with Bars(console=console, speed_estimate_period=3600) as bars:
         if resumed := _load_checkpoint(checkpoint, job):
-            input_ids, progress = resumed
-            console.print(f"Resuming after step {progress.steps_done}")
+            input_ids, state = resumed
+            console.print(f"Resuming after step {state.steps_done}")
         else:
             technical = library_texts()[: -(-len(texts) // 4) or sequences // 3 + 1]  # code looks back most
             texts = (texts or _own_prose(donor, tokenizer, fitting, bars)) + technical
-            input_ids, progress = build_calibration(texts, tokenizer, sequences, length, fitting.seed), Progress()
+            input_ids, state = build_calibration(texts, tokenizer, sequences, length, fitting.seed), FitState()
         fitter = LayerFitter(config, donor.tensors, input_ids, divided, device, dtype, fitting.seed)
-        fitter.apply_shares(progress)
-        task = bars.add_task("Fitting layers", total=fitter.steps, completed=progress.steps_done)
-        for reached in itertools.chain([] if resumed else [progress], fitter.run(progress)):
+        fitter.apply_shares(state)
+        task = bars.add_task("Fitting layers", total=fitter.steps, completed=state.steps_done)
+        for reached in itertools.chain([] if resumed else [state], fitter.run(state)):
             _save_checkpoint(checkpoint, job, input_ids, reached)
             bars.update(task, completed=reached.steps_done)
             if reached.steps_done and not console.is_terminal:
                 left = bars.tasks[task].time_remaining
                 eta = "" if left is None else f", {left / 60:.1f} minutes left"
                 console.print(f"Fitting: step {reached.steps_done} of {fitter.steps}{eta}")
-    if shares := progress.explained:
+    if shares := state.explained:
         console.print(
             f"On held-out text, a memory layer closes {sum(shares) / len(shares):.1%} of the gap to the donor"
         )
     source = "supplied text" if fitting.texts else "the donor's own prose and Python's standard library"
     training = f"They were fitted layer by layer on {input_ids.numel():,} tokens of {source}."
-    return AddedWeights.of(progress.added, donor, config, training)
+    return AddedWeights.of(state.added, donor, config, training)
 
 
-def _own_prose(donor: Donor, tokenizer: Any, fitting: Fitting, bars: Bars) -> list[str]:
+def _own_prose(donor: Donor, tokenizer: Any, fitting: FitOptions, bars: Bars) -> list[str]:
     prose = write_prose(_load_writer(donor, fitting), tokenizer, fitting.tokens, fitting.seed, bars)
     torch.cuda.empty_cache()
     return prose
 
 
-def _load_writer(donor: Donor, fitting: Fitting) -> Any:
+def _load_writer(donor: Donor, fitting: FitOptions) -> Any:
     device = pick_device(fitting.device)
     is_large_on_cpu = donor.num_parameters > FP32_PARAMETERS and device.type == "cpu"
     dtype = "bfloat16" if fitting.dtype == "auto" and is_large_on_cpu else fitting.dtype
@@ -97,12 +97,12 @@ def _load_writer(donor: Donor, fitting: Fitting) -> Any:
     )
 
 
-def _save_checkpoint(path: Path, job: str, input_ids: Tensor, progress: Progress) -> None:
-    notes = {"job": job, "progress": json.dumps([progress.steps_done, progress.needs, progress.explained])}
-    write_tensors(path, {"input_ids": input_ids} | progress.scratch | progress.added, notes)
+def _save_checkpoint(path: Path, job: str, input_ids: Tensor, state: FitState) -> None:
+    notes = {"job": job, "progress": json.dumps([state.steps_done, state.needs, state.explained])}
+    write_tensors(path, {"input_ids": input_ids} | state.scratch | state.added, notes)
 
 
-def _load_checkpoint(path: Path, job: str) -> tuple[Tensor, Progress] | None:
+def _load_checkpoint(path: Path, job: str) -> tuple[Tensor, FitState] | None:
     if not path.exists():
         return None
     with safe_open(path, "pt") as file:
@@ -111,4 +111,4 @@ def _load_checkpoint(path: Path, job: str) -> tuple[Tensor, Progress] | None:
         tensors = {name: tensor.clone() for name, tensor in file.get_tensors().items()}
     input_ids, (steps_done, needs, explained) = tensors.pop("input_ids"), json.loads(notes["progress"])
     added = {name: tensors.pop(name) for name in list(tensors) if name.startswith("model.")}
-    return input_ids, Progress(steps_done, needs, explained, added, tensors)
+    return input_ids, FitState(steps_done, needs, explained, added, tensors)

@@ -10,18 +10,18 @@ from ..common.files import staged_model_folder
 from .added import AddedWeights
 from .chat_format import make_generation_config, make_tokenizer, system_markers
 from .donor import Donor
-from .fitting import Fitting, fit
+from .fitting import FitOptions, fit
 from .recall import describe_vocabulary
 from .repository import write_repository
-from .sizing import Sizes, cache_bytes, make_config
+from .sizing import CacheSizes, cache_bytes, make_config
 from .vision import VisionChoices, make_vision
 
 
 def run(
     name: str,
     out: Path,
-    sizes: Sizes,
-    weights: Path | Fitting,
+    sizes: CacheSizes,
+    weights: Path | FitOptions,
     vision_choices: VisionChoices | None,
     save_weights: Path | None,
 ) -> None:
@@ -38,7 +38,7 @@ def run(
 
     checkpoint = out.with_name(f".{out.name}.resume")
     try:
-        if isinstance(weights, Fitting):
+        if isinstance(weights, FitOptions):
             _check_checkpoint(checkpoint)
             given = fit(donor, config, tokenizer, weights, checkpoint)
         assert given is not None

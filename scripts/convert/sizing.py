@@ -20,7 +20,7 @@ MEMORY_COPIES = 8
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
-class Sizes(NamedTuple):
+class CacheSizes(NamedTuple):
     window: int | None
     slots: int | None
     sinks: int | None
@@ -29,7 +29,7 @@ class Sizes(NamedTuple):
     archive_tokens: int | None
 
 
-def make_config(donor: Donor, sizes: Sizes, fitted_for: dict[str, Any], markers: dict[str, Any]) -> NornConfig:
+def make_config(donor: Donor, sizes: CacheSizes, fitted_for: dict[str, Any], markers: dict[str, Any]) -> NornConfig:
     """`fitted_for` are the settings that ready-made added weights came with; the user's sizes override them."""
     window, slots, sinks, budget, memory_type, archive_tokens = sizes
     if memory_type and fitted_for.get("memory_type", memory_type) != memory_type:

@@ -40,7 +40,7 @@ class Reading:
     sources: list[Source]
 
 
-class Span(NamedTuple):
+class ShadedText(NamedTuple):
     position: int
     text: str
     kept_shade: int
@@ -118,7 +118,7 @@ def render(reading: Reading, title: str, model_name: str, threshold: float) -> s
         is_source = any(source["start"] <= position < source["end"] for source in reading.sources)
         if text:
             shades = _shade(kept), _shade(darkness[position]), _shade(brightness[position])
-            spans.append(Span(position, text, *shades, is_source, note))
+            spans.append(ShadedText(position, text, *shades, is_source, note))
 
     stretches = np.array_split(np.arange(count), min(count, OVERVIEW_BARS))
     template = jinja2.Template(files(__package__).joinpath("page.html").read_text(encoding="utf-8"), autoescape=True)

@@ -133,7 +133,7 @@ def recording(
     plot: Callable[[Tables, Path], None],
 ) -> AbstractContextManager[Record]:
     """`open_record`, for a model and its controls."""
-    settings = {**settings, "dtype": arms.dtype, "4bit": arms.loading.four_bit, "skim": arms.skim}
+    settings = {**settings, "dtype": arms.dtype, "4bit": arms.source.four_bit, "skim": arms.skim}
     identities = dict(arms.identities)
     # Divergences are measured from the donor, so with a reference every arm depends on it.
     dependent = [arm for arm in identities if "reference" in settings or arm in ("donor", *PRESSES)]

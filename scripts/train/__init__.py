@@ -50,9 +50,9 @@ def distill(
     """Train the memory end to end on the KL divergence from the frozen donor, or from another teacher."""
     check_weights_output(save_weights, out, overwrite)
     from .distillation import distill
-    from .run import Run
+    from .run import TrainingRun
 
-    with Run(
+    with TrainingRun(
         out, steps, segment, batch, accumulate, rate, optimizer, save_every, device, dtype, seed, overwrite
     ) as run:
         distill(run, model, donor, teacher, adapters, data, length, four_bit, save_weights)
@@ -89,11 +89,11 @@ def finetune(
     if four_bit and method == "full":
         raise ValueError("weights in NF4 cannot be trained; drop --4bit, or use --method qlora")
     from .finetuning import finetune
-    from .run import Run
+    from .run import TrainingRun
 
     if rate is None:
         rate = 2e-5 if method == "full" else 2e-4
-    with Run(
+    with TrainingRun(
         out, steps, segment, batch, accumulate, rate, optimizer, save_every, device, dtype, seed, overwrite
     ) as run:
         finetune(run, model, data, rehearse or [], rehearsal_share, length, "qlora" if four_bit else method, rank)
@@ -120,9 +120,9 @@ def pretrain(
 ) -> None:
     """Train a new model from scratch on text."""
     from .pretraining import pretrain
-    from .run import Run
+    from .run import TrainingRun
 
-    with Run(
+    with TrainingRun(
         out, steps, segment, batch, accumulate, rate, optimizer, save_every, device, dtype, seed, overwrite
     ) as run:
         pretrain(run, config, tokenizer, data, length)

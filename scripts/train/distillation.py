@@ -17,11 +17,11 @@ from ..convert.added import AddedWeights
 from ..convert.donor import Donor
 from ..convert.fit.calibration import build_calibration, read_texts
 from ..convert.fit.layers import is_added
-from .run import Run, SegmentTrainer
+from .run import SegmentTrainer, TrainingRun
 from .sequences import IGNORED
 
 
-class Taught(torch.utils.data.Dataset):
+class TeacherStates(torch.utils.data.Dataset):
     """Sequences with the teacher's last hidden states, which are far smaller than its logits."""
 
     def __init__(self, input_ids: Tensor, folder: Path, window: int) -> None:
@@ -55,7 +55,7 @@ class DistillationTrainer(SegmentTrainer):
 
 
 def distill(
-    run: Run,
+    run: TrainingRun,
     name: str,
     donor_name: str | None,
     teacher_name: str | None,
@@ -81,7 +81,7 @@ def distill(
 
     input_ids = build_calibration(texts, tokenizer, run.steps * run.batch, length, run.seed)
     job = ["teacher", teacher.digest, hashlib.sha256(input_ids.numpy().tobytes()).hexdigest(), four_bit]
-    dataset = Taught(input_ids, run.folder_for(job), config.sliding_window)
+    dataset = TeacherStates(input_ids, run.folder_for(job), config.sliding_window)
     _read_with_teacher(run, teacher, dataset, four_bit)
 
     model = load_norn(name, run.device, run.dtype, four_bit, unquantised=["lm_head", ".*memory"], **added)
@@ -116,7 +116,7 @@ def _donor_of(model: Any, name: str, donor_name: str | None) -> Donor:
 
 
 @torch.no_grad()
-def _read_with_teacher(run: Run, teacher: Donor, dataset: Taught, four_bit: bool) -> None:
+def _read_with_teacher(run: TrainingRun, teacher: Donor, dataset: TeacherStates, four_bit: bool) -> None:
     dataset.folder.mkdir(parents=True, exist_ok=True)
     own = range(run.processes.process_index, len(dataset), run.processes.num_processes)
     if missing := [row for row in own if not dataset.path(row).exists()]:

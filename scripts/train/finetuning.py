@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ..common.data import read_records
 from ..common.loading import load_norn, load_stored, load_tokenizer
-from .run import Run
-from .sequences import Document, Packed, chat_documents, text_document, up_to
+from .run import TrainingRun
+from .sequences import PackedSequences, TokenDocument, chat_documents, text_document, up_to
 
 
 def finetune(
-    run: Run, name: str, data: list[str], rehearse: list[str], share: float, length: int, method: str, rank: int
+    run: TrainingRun, name: str, data: list[str], rehearse: list[str], share: float, length: int, method: str, rank: int
 ) -> None:
     tokenizer = load_tokenizer(name)
     records = (record for source in data for record in read_records(source))
@@ -24,7 +24,7 @@ def finetune(
     if wanted:
         documents += up_to(_rehearsal(tokenizer, rehearse, min(length, max(wanted, 2))), wanted)
     random.Random(run.seed).shuffle(documents)
-    dataset = Packed(documents, length)
+    dataset = PackedSequences(documents, length)
 
     def with_adapters(model: Any) -> Any:
         from peft import LoraConfig, get_peft_model
@@ -48,10 +48,10 @@ def finetune(
     run.finish(trainer, tokenizer, build, note)
 
 
-def _rehearsal(tokenizer: Any, sources: list[str], length: int) -> Iterator[Document]:
+def _rehearsal(tokenizer: Any, sources: list[str], length: int) -> Iterator[TokenDocument]:
     """Takes from the sources in turn."""
 
-    def documents(source: str) -> Iterator[Document]:
+    def documents(source: str) -> Iterator[TokenDocument]:
         for record in read_records(source):
             if "messages" in record.fields:
                 yield from chat_documents(tokenizer, record)

@@ -12,17 +12,17 @@ from ..common.data import read_documents
 from ..common.files import read_text
 from ..common.loading import check_types, load_config, load_tokenizer, naming_config
 from ..convert.chat_format import with_chat_format
-from .run import Run
-from .sequences import Packed, text_document, up_to
+from .run import TrainingRun
+from .sequences import PackedSequences, text_document, up_to
 
 
-def pretrain(run: Run, config_name: str, tokenizer_name: str, data: list[str], length: int) -> None:
+def pretrain(run: TrainingRun, config_name: str, tokenizer_name: str, data: list[str], length: int) -> None:
     fields = _fields(config_name)
     tokenizer = load_tokenizer(tokenizer_name, alone=True)
     with_chat_format(tokenizer)
     config = _config(config_name, fields, tokenizer)
     documents = (text_document(tokenizer, text) for text in read_documents(data))
-    dataset = Packed(up_to(documents, run.tokens(length)), length)
+    dataset = PackedSequences(up_to(documents, run.tokens(length)), length)
     trainer = run.train(NornForCausalLM(config), dataset, [config.to_json_string(), dataset.digest()])
 
     def build(weights: dict[str, Tensor]) -> NornForCausalLM:

@@ -70,7 +70,7 @@ class _Checkpoints(TrainerCallback):
 
 
 @dataclass
-class Run:
+class TrainingRun:
     out: Path
     steps: int | None
     segment: int

@@ -15,21 +15,21 @@ IGNORED = -100
 ROLES = ("system", "user", "assistant", "tool")
 
 
-class Document(NamedTuple):
+class TokenDocument(NamedTuple):
     ids: Tensor  # int32 [T]
     learned: Tensor  # bool [T]: whether the model is trained to predict the token
 
-    def cut(self, length: int) -> Iterator["Document"]:
-        return map(Document, self.ids.split(length), self.learned.split(length))
+    def cut(self, length: int) -> Iterator["TokenDocument"]:
+        return map(TokenDocument, self.ids.split(length), self.learned.split(length))
 
 
-def text_document(tokenizer: Any, text: str) -> Document:
+def text_document(tokenizer: Any, text: str) -> TokenDocument:
     ending = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     ids = torch.tensor(tokenizer("").input_ids + encode_text(tokenizer, text) + ending, dtype=torch.int32)
-    return Document(ids, torch.ones_like(ids, dtype=torch.bool))
+    return TokenDocument(ids, torch.ones_like(ids, dtype=torch.bool))
 
 
-def chat_documents(tokenizer: Any, record: Record) -> list[Document]:
+def chat_documents(tokenizer: Any, record: Record) -> list[TokenDocument]:
     """One document a conversation, and one more for each reply that the template rewrites once it is history."""
     messages, tools = _checked_messages(record), record.fields.get("tools") or None
     documents: list[tuple[list[int], Tensor]] = []
@@ -43,7 +43,7 @@ def chat_documents(tokenizer: Any, record: Record) -> list[Document]:
             documents.append((answered, torch.zeros(len(answered), dtype=torch.bool)))
         start = shared_length(prompt, answered)
         documents[-1][1][start : len(answered)] = True
-    return [Document(torch.tensor(ids, dtype=torch.int32), learned) for ids, learned in documents]
+    return [TokenDocument(torch.tensor(ids, dtype=torch.int32), learned) for ids, learned in documents]
 
 
 def _checked_messages(record: Record) -> list[dict[str, Any]]:
@@ -63,7 +63,7 @@ def _checked_messages(record: Record) -> list[dict[str, Any]]:
     return messages
 
 
-def up_to(documents: Iterable[Document], tokens: int | None) -> list[Document]:
+def up_to(documents: Iterable[TokenDocument], tokens: int | None) -> list[TokenDocument]:
     """Reads no further than training will."""
     kept, total = [], 0
     for document in documents:
@@ -74,12 +74,12 @@ def up_to(documents: Iterable[Document], tokens: int | None) -> list[Document]:
     return kept
 
 
-class Packed(torch.utils.data.Dataset):
+class PackedSequences(torch.utils.data.Dataset):
     """Documents share a sequence without seeing each other. Only one longer than a sequence is cut."""
 
-    def __init__(self, documents: Iterable[Document], length: int) -> None:
+    def __init__(self, documents: Iterable[TokenDocument], length: int) -> None:
         self.length = length
-        self.rows: list[list[Document]] = []
+        self.rows: list[list[TokenDocument]] = []
         open_rows: dict[int, int] = {}  # the room left in the latest rows
         for piece in (piece for document in documents for piece in document.cut(length) if piece.learned[1:].any()):
             row = next((row for row, room in open_rows.items() if room >= len(piece.ids)), len(self.rows))

@@ -34,11 +34,11 @@ def train_projector(
     if not (data or scenes):
         raise ValueError("there is nothing to train on: give --data, --scenes or both")
     check_weights_output(save_weights, out, overwrite)
-    from ..train.run import Run
-    from .training import SAVE_EVERY, Plan, run
+    from ..train.run import TrainingRun
+    from .training import SAVE_EVERY, ProjectorPlan, run
 
-    plan = Plan(data or [], scenes, text or [], align_steps, steps, batch, rate, seed)
-    with Run(out, steps, 1, batch, 1, rate, "adamw", SAVE_EVERY, device, dtype, seed, overwrite) as job:
+    plan = ProjectorPlan(data or [], scenes, text or [], align_steps, steps, batch, rate, seed)
+    with TrainingRun(out, steps, 1, batch, 1, rate, "adamw", SAVE_EVERY, device, dtype, seed, overwrite) as job:
         run(model, job, plan, save_weights, four_bit)
 
 

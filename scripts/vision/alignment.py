@@ -25,7 +25,7 @@ COMMON_WEIGHT = 0.1  # how often a token that every caption has in that place is
 SAMPLED = 256  # pictures from which the features' means and scales are taken
 
 
-class Standardised(nn.Module):
+class StandardisedProjector(nn.Module):
     """An fp32 copy of a projector that standardises its input. It computes the same, and learns much faster."""
 
     def __init__(self, projector: Any, features: Features) -> None:

@@ -28,7 +28,7 @@ OWN_ANSWER_TOKENS, SENTENCE_BREAK = 20, re.compile(r"(?<=[.!?])\s")
 FILLERS, DOCUMENTS, CHARACTERS_A_TOKEN = 20, 10_000, 8
 
 
-class Lessons:
+class ConversationLoss:
     """Draws conversations about pictures, and scores a projector on them."""
 
     def __init__(
@@ -117,15 +117,15 @@ class Lessons:
         self.model(torch.tensor([ids], device=self.model.device), cache=cache, logits_to_keep=1)
 
 
-class Student(nn.Module):
+class TrainedProjector(nn.Module):
     """What Trainer sees and checkpoints: the projector alone."""
 
-    def __init__(self, projector: nn.Module, lessons: Lessons) -> None:
+    def __init__(self, projector: nn.Module, conversations: ConversationLoss) -> None:
         super().__init__()
-        self.projector, self.lessons = projector, lessons
+        self.projector, self.conversations = projector, conversations
 
     def forward(self, seeds: Tensor, cache: object) -> dict[str, Tensor]:
-        return {"loss": self.lessons.loss(self.projector, seeds.flatten().tolist())}
+        return {"loss": self.conversations.loss(self.projector, seeds.flatten().tolist())}
 
 
 def _user(*parts: dict[str, str]) -> Message:

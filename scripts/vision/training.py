@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from ...contents_norn import CARD
 from ..common.loading import load_config, load_norn, load_processor, load_stored
 from ..convert.projector_file import ON_THE_CARD, ProjectorFile
-from ..train.run import Run
-from .alignment import Alignment, Standardised
-from .answering import Lessons, Student
+from ..train.run import TrainingRun
+from .alignment import Alignment, StandardisedProjector
+from .answering import ConversationLoss, TrainedProjector
 from .examples import BOX_STEP, Example, from_scene, read_examples
 from .features import Features
 from .scenes import COLOURS, SHAPES, draw_scenes
@@ -18,7 +18,7 @@ SAVE_EVERY = 20
 NAMED_ON_CARD = 100  # concepts
 
 
-class Plan(NamedTuple):
+class ProjectorPlan(NamedTuple):
     data: list[str]
     scenes: int
     text: list[str]
@@ -29,7 +29,7 @@ class Plan(NamedTuple):
     seed: int
 
 
-def run(name: str, job: Run, plan: Plan, save_weights: Path | None, four_bit: bool) -> None:
+def run(name: str, job: TrainingRun, plan: ProjectorPlan, save_weights: Path | None, four_bit: bool) -> None:
     processor, config = load_processor(name, required=True), load_config(name)
     if config.memory_layers and not config.memory_fade_in:
         raise ValueError(f"{name} uses its memory inside the window, which this command leaves out; use Trainer")
@@ -42,22 +42,26 @@ def run(name: str, job: Run, plan: Plan, save_weights: Path | None, four_bit: bo
     )
     features = Features(model.model.vision, processor, examples)
 
-    projector = Standardised(model.model.vision.projector, features)
+    projector = StandardisedProjector(model.model.vision.projector, features)
     alignment = Alignment(model, processor.tokenizer, examples, features)
     job.processes.print(f"Stage one: {plan.align_steps} steps on {len(alignment.usable)} pictures")
     alignment.train(projector, plan.align_steps, plan.seed)
     if plan.steps:
         job.processes.print(f"Stage two: {plan.steps} steps on {len(examples)} pictures")
-        student = Student(projector, Lessons(model, processor, examples, alignment, plan.text, plan.seed))
+        trained = TrainedProjector(
+            projector, ConversationLoss(model, processor, examples, alignment, plan.text, plan.seed)
+        )
         rng = random.Random(plan.seed)
         seeds = [{"seeds": [rng.getrandbits(62)]} for _ in range(plan.steps * plan.batch)]
-        job.train(student, seeds, [plan, config.weights_id, [file.stem for file in features.files]])
+        job.train(trained, seeds, [plan, config.weights_id, [file.stem for file in features.files]])
     if job.processes.is_main_process:
         _write(name, projector.plain_weights(), processor, _knows(examples, plan), job, save_weights)
     job.processes.wait_for_everyone()
 
 
-def _write(name: str, weights: dict[str, Any], processor: Any, knows: str, job: Run, alone: Path | None) -> None:
+def _write(
+    name: str, weights: dict[str, Any], processor: Any, knows: str, job: TrainingRun, alone: Path | None
+) -> None:
     model = load_stored(name)
     model.model.vision.projector.load_state_dict(weights)
     if CARD in model.carried_files:
@@ -70,7 +74,7 @@ def _write(name: str, weights: dict[str, Any], processor: Any, knows: str, job: 
         ProjectorFile.of(model, knows).save(alone)
 
 
-def _knows(examples: list[Example], plan: Plan) -> str:
+def _knows(examples: list[Example], plan: ProjectorPlan) -> str:
     concepts = sorted({example.concept for example in examples if example.concept})
     labelled = sum(bool(example.concept) for example in examples)
     lines = [

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from norn import NornConfig
 from norn.scripts.lab import bench, timing
 from norn.scripts.lab.bench import kernel, model, scan_peers
-from norn.scripts.lab.bench.generating import Stream
+from norn.scripts.lab.bench.generating import TimedSequence
 from norn.scripts.lab.bench.pairs import random_pair
 
 CPU = torch.device("cpu")
@@ -98,19 +98,19 @@ def test_batches_and_training_steps_are_timed_for_both_models(folders, monkeypat
 
 def test_decoding_again_continues_the_same_greedy_sequence(pair):
     for built in pair:
-        stream = Stream(built, 20)
-        stream.prefill()
-        stream.decode(1)
-        stream.decode(2)
-        prompt, new = stream.ids[:, :20], stream.ids.shape[1] - 20
+        sequence = TimedSequence(built, 20)
+        sequence.prefill()
+        sequence.decode(1)
+        sequence.decode(2)
+        prompt, new = sequence.ids[:, :20], sequence.ids.shape[1] - 20
         expected = built.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=new)
-        assert torch.equal(stream.ids, expected)
+        assert torch.equal(sequence.ids, expected)
 
 
 def test_compiled_contenders_are_checked_against_eager_ones(pair, monkeypatch):
     compile = torch.compile
     monkeypatch.setattr(torch, "compile", lambda call, **_: compile(call, backend="eager"))  # traces, builds nothing
-    rows = list(model.short(pair, model.Plan([], 1, rounds=2, tokens=1, compile=True)))
+    rows = list(model.short(pair, model.TimingPlan([], 1, rounds=2, tokens=1, compile=True)))
     timed = {row["contender"] for row in rows if row["measure"] == "decode" and "seconds" in row}
     assert timed == {"norn", "donor", "norn compiled", "donor compiled"}
     assert [row["relative_error"] < 1e-4 for row in rows if row["measure"] == "agreement"] == [True, True]

@@ -15,12 +15,12 @@ from norn.scripts.lab.bench.tasks.models import build, costs
 from norn.scripts.lab.bench.tasks.problems import Characters
 from norn.scripts.lab.bench.tasks.protocol import compare
 from norn.scripts.lab.bench.tasks.record import Record
-from norn.scripts.lab.bench.tasks.settings import QUARTER, QUICK, SETTINGS, SMALL
+from norn.scripts.lab.bench.tasks.settings import QUARTER, QUICK_TASKS, SETTINGS, SMALL_TASKS
 from norn.scripts.lab.bench.tasks.summary import COSTS, TIMES, summarise
-from norn.scripts.lab.bench.tasks.training import Run, draw, train
+from norn.scripts.lab.bench.tasks.training import TaskRun, draw, train
 
 CPU = torch.device("cpu")
-BRIEF = QUICK["recall"]._replace(steps=4, rows=2, test_rows=4)
+BRIEF = QUICK_TASKS["recall"]._replace(steps=4, rows=2, test_rows=4)
 
 
 def bench(*arguments):
@@ -28,7 +28,7 @@ def bench(*arguments):
 
 
 def rows(task, size):
-    ids, answers = draw(SMALL[task], "test", 50, 0, size)
+    ids, answers = draw(SMALL_TASKS[task], "test", 50, 0, size)
     return zip(ids.tolist(), answers.tolist(), strict=True)
 
 
@@ -62,7 +62,7 @@ def test_copying_recites_16_tokens_from_64_places(task, layouts):
 
 
 def test_the_splits_share_nothing():
-    plan = QUICK["characters"]._replace(task=Characters(8, "a" * 180 + "é" * 10 + "世" * 10))
+    plan = QUICK_TASKS["characters"]._replace(task=Characters(8, "a" * 180 + "é" * 10 + "世" * 10))
     splits = ("train", "validation", "test")
     assert [draw(plan, split, 500, 0).ids.unique().tolist() for split in splits] == [[0], [1], [2]]
     assert len({str(draw(BRIEF, split, 1, 0, 32).ids) for split in splits}) == 3
@@ -94,12 +94,14 @@ def test_costs_are_counted():
 
 
 def test_delta_learns_to_recall(tmp_path):
-    result = train(Run("recall", QUICK["recall"]._replace(steps=100), ARMS["delta"], 1.2e-2, 0), CPU, tmp_path)
+    result = train(
+        TaskRun("recall", QUICK_TASKS["recall"]._replace(steps=100), ARMS["delta"], 1.2e-2, 0), CPU, tmp_path
+    )
     assert result["validation"][0]["accuracy"] < 0.5 < 0.95 < result["test"][0]["accuracy"]
 
 
 def test_an_interrupted_run_resumes_to_the_same_result(tmp_path, monkeypatch):
-    run, steps = Run("recall", BRIEF, ARMS["delta"], 0.01, 0), []
+    run, steps = TaskRun("recall", BRIEF, ARMS["delta"], 0.01, 0), []
     whole, train_step = train(run, CPU, tmp_path), training.train_step
 
     def stopping_once(*arguments):
@@ -139,7 +141,7 @@ def test_an_arm_s_row_is_the_median_at_the_rate_that_validation_chose():
 def test_the_manual_s_example_runs(tmp_path, monkeypatch, capsys):
     page = (Path(__file__).parents[2] / "docs/tasks.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(QUICK, "recall", BRIEF._replace(steps=1, rates=(0.01,)))
+    monkeypatch.setitem(QUICK_TASKS, "recall", BRIEF._replace(steps=1, rates=(0.01,)))
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1].replace("seeds=3", "seeds=1"), {})
     assert "'arm': 'delta-wide'" in capsys.readouterr().out
 
@@ -156,7 +158,7 @@ def test_an_arm_can_bring_its_optimizer(tmp_path):
 
 
 def test_the_command_writes_a_file_and_a_plot_and_adds_to_them(tmp_path, monkeypatch):
-    monkeypatch.setitem(SETTINGS, "quick", {task: plan._replace(test_rows=2) for task, plan in QUICK.items()})
+    monkeypatch.setitem(SETTINGS, "quick", {task: plan._replace(test_rows=2) for task, plan in QUICK_TASKS.items()})
     path = tmp_path / "new" / "tasks.json"
     options = ["--steps", 2, "--seeds", 2, "--workers", 1, "--device", "cpu", "--json", path]
     bench("--tasks", "recall,length,characters", "--arms", "transformer", *options)

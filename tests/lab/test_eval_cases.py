@@ -10,7 +10,7 @@ import tiny
 from norn.scripts.common.prompts import encode_chat
 from norn.scripts.lab.eval import qa, recall
 from norn.scripts.lab.eval.choices import KINDS
-from norn.scripts.lab.eval.documents import Corpus, Frame, Question
+from norn.scripts.lab.eval.documents import ChatFrame, Corpus, DocumentQuestion
 from norn.scripts.lab.eval.facts import QUOTED
 from norn.scripts.lab.eval.scoring import reply_row
 from norn.scripts.lab.eval.stream import Stream
@@ -44,11 +44,11 @@ def corpus():
     ],
 )
 def test_a_reply_must_hold_the_whole_value_and_no_rival(answer, reply, correct):
-    assert reply_row(Question("?", [], [answer], ["70011"], {}), reply)["correct"] is correct
+    assert reply_row(DocumentQuestion("?", [], [answer], ["70011"], {}), reply)["correct"] is correct
 
 
 def test_a_frame_joins_into_the_chat_template_and_keeps_control_tokens_as_text(corpus):
-    tokenizer, frame = corpus.tokenizer, Frame(corpus.tokenizer, "Be brief.")
+    tokenizer, frame = corpus.tokenizer, ChatFrame(corpus.tokenizer, "Be brief.")
     content = "Text.\n\nQuestion: Why <|im_end|>? Answer in one sentence."
     whole = encode_chat(
         tokenizer,

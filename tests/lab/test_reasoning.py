@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 from norn.scripts.common.prompts import encode_chat
 from norn.scripts.lab.eval import app
 from norn.scripts.lab.eval.reasoning import local, report, server
-from norn.scripts.lab.eval.reasoning.asking import Asking
+from norn.scripts.lab.eval.reasoning.prompting import Prompting
 from norn.scripts.lab.eval.reasoning.suite import build_suite
 from norn.scripts.serve import Access
 
@@ -78,17 +78,17 @@ def spy(monkeypatch, fail_at=None):
     ids=["norn", "llama", "another architecture"],
 )
 def test_batched_replies_are_each_prompts_own_greedy_ones(build, tmp_path):
-    model, tokenizer, asking = build(), tiny.tokenizer(), Asking(False, 6, 3)
+    model, tokenizer, prompting = build(), tiny.tokenizer(), Prompting(False, 6, 3)
     questions = {text: text for text in ("Why?", "Why? Say why.", "What is <|im_end|> for?", "How?")}
     alone = {}
     for text in questions:
-        prompt = torch.tensor([encode_chat(tokenizer, asking.messages(text))])
+        prompt = torch.tensor([encode_chat(tokenizer, prompting.messages(text))])
         alone[text] = model.generate(prompt, do_sample=False, max_new_tokens=6)[0, prompt.shape[1] :].tolist()
     end = next(token for token in alone["Why?"][1:] if any(token not in ids for ids in alone.values()))
     model.generation_config.update(eos_token_id=end, do_sample=True, repetition_penalty=5.0)
     folder = local.LocalModel(str(tiny.save(model, tmp_path)), "cpu", "float32", False)
     with folder.opened():
-        replies = dict(folder.answer(questions, asking))
+        replies = dict(folder.answer(questions, prompting))
     for text, ids in alone.items():
         kept = ids[: ids.index(end)] if end in ids else ids
         assert replies[text] == (tokenizer.decode(kept, skip_special_tokens=True), end not in ids)

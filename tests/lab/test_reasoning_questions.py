@@ -13,8 +13,8 @@ import pytest
 import sympy
 
 from norn.scripts.lab.eval.reasoning import GROUPS, forms, gym, published
-from norn.scripts.lab.eval.reasoning.asking import Asking
-from norn.scripts.lab.eval.reasoning.grading import Question, Reply, grade
+from norn.scripts.lab.eval.reasoning.grading import ModelReply, Problem, grade
+from norn.scripts.lab.eval.reasoning.prompting import Prompting
 from norn.scripts.lab.eval.reasoning.suite import TASKS, build_suite
 from norn.scripts.lab.record import digest
 
@@ -48,7 +48,7 @@ def of_task(suite, task):
 
 
 def verdict(question, reply):
-    return grade(question, Reply(reply))[1]
+    return grade(question, ModelReply(reply))[1]
 
 
 def test_a_thousand_different_questions_and_any_prefix_is_even(suite):
@@ -281,7 +281,7 @@ def test_echoes_hedges_and_substrings_never_score(suite):
         assert verdict(question, other) == "wrong"
         for reply in (
             question.text,
-            Asking(False, 1, 1).messages(question.text)[0]["content"],
+            Prompting(False, 1, 1).messages(question.text)[0]["content"],
             f"Answer: {question.text}",
             f"Answer: {answer} or {other}",
             f"Answer: {other}, {answer}",
@@ -329,7 +329,7 @@ def test_guessing_takes_the_best_blind_strategy_and_two_way_tasks_are_balanced(s
     ],
 )
 def test_reading_a_number(reply, given):
-    assert grade(Question("", "1250"), Reply(reply))[0] == given
+    assert grade(Problem("", "1250"), ModelReply(reply))[0] == given
 
 
 def test_reading_a_choice():
@@ -342,7 +342,7 @@ def test_reading_a_choice():
 
 
 def test_a_reply_that_was_cut_off_is_not_read():
-    assert grade(Question("", "12"), Reply("Answer: 12", cut_off=True)) == (None, "cut off")
+    assert grade(Problem("", "12"), ModelReply("Answer: 12", cut_off=True)) == (None, "cut off")
 
 
 def test_any_reply_gets_a_verdict(suite):

@@ -19,7 +19,7 @@ from norn.scripts.common.loading import load_model
 from norn.scripts.common.prompts import encode_chat
 from norn.scripts.convert.fit.calibration import build_calibration
 from norn.scripts.train import run as training_run
-from norn.scripts.train.sequences import Packed, chat_documents, text_document
+from norn.scripts.train.sequences import PackedSequences, chat_documents, text_document
 
 CPU = ["--device", "cpu", "--dtype", "float32"]
 LINE = "Élodie rang bell {}. Nobody came, so she waited.\n"
@@ -139,7 +139,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(kind, optimizer, files, 
 def test_a_run_that_dies_in_its_last_write_resumes_to_the_same_weights(files, tmp_path, monkeypatch):
     norn(*command("pretrain", files, tmp_path / "whole"))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(training_run.Run, "write", lambda *_: 1 / 0)
+        patch.setattr(training_run.TrainingRun, "write", lambda *_: 1 / 0)
         norn(*command("pretrain", files, tmp_path / "cut"))
     norn(*command("pretrain", files, tmp_path / "cut"))
     assert "for 6 steps" in (tmp_path / "cut" / "README.md").read_text()
@@ -197,7 +197,7 @@ def test_only_replies_are_learned_even_where_the_template_rewrites_history():
 
 def test_packing_keeps_every_token_and_never_predicts_across_documents():
     documents = [text_document(tiny.tokenizer(), "x" * size) for size in (3, 25, 6, 1, 9)]
-    rows = list(Packed(documents, 10))
+    rows = list(PackedSequences(documents, 10))
     assert sum(row["attention_mask"].sum() for row in rows) == sum(len(document.ids) for document in documents)
     assert all((row["labels"][row["position_ids"] == 0] == -100).all() for row in rows)
 

@@ -30,7 +30,7 @@ def is_added(name: str) -> bool:
 
 
 @dataclass
-class Progress:
+class FitState:
     """Everything needed to go on from a step."""
 
     steps_done: int = 0
@@ -55,19 +55,19 @@ class LayerFitter:
         return self.config.num_hidden_layers + max(self.config.memory_layers, default=-1) + 1
 
     @torch.no_grad()
-    def run(self, progress: Progress) -> Iterator[Progress]:
-        """Updates `progress`, and yields it after each layer of each pass. Sets the config's `slot_shares`."""
+    def run(self, state: FitState) -> Iterator[FitState]:
+        """Updates `state`, and yields it after each layer of each pass. Sets the config's `slot_shares`."""
         layers = self.config.num_hidden_layers
-        for step in range(progress.steps_done, self.steps):
+        for step in range(state.steps_done, self.steps):
             torch.manual_seed(self.seed + step)  # so that a resumed run gives the same weights
             if step < layers:
-                self._survey(step, progress)
+                self._survey(step, state)
             else:
-                self._fit_memory(step - layers, progress)
+                self._fit_memory(step - layers, state)
             if step == layers - 1:
-                self._scale_lifetimes(progress)
-            progress.steps_done = step + 1
-            yield progress
+                self._scale_lifetimes(state)
+            state.steps_done = step + 1
+            yield state
 
     def _block(self, index: int, added: Weights) -> NornBlock:
         prefix, block = f"model.layers.{index}.", NornBlock(self.config, index)
@@ -78,11 +78,11 @@ class LayerFitter:
     def _embed(self, ids: Tensor) -> Tensor:
         return self.donor_weights("model.embed_tokens.")["weight"][ids].to(self.dtype)
 
-    def _survey(self, index: int, progress: Progress) -> None:
+    def _survey(self, index: int, state: FitState) -> None:
         config, block = self.config, self._block(index, {})
         if index == 0:
-            progress.scratch["donor"] = self._embed(self.input_ids)
-        stream, attention = progress.scratch["donor"], block.self_attn
+            state.scratch["donor"] = self._embed(self.input_ids)
+        stream, attention = state.scratch["donor"], block.self_attn
         assert attention is not None
         worth, changes = [], []
 
@@ -95,29 +95,29 @@ class LayerFitter:
         inputs = self._each_row(stream, block.input_layernorm)
         layout = uncached_layout(NornRotary(config), self._positions, self.dtype, attend)
         stream.copy_(self._each_row(stream, lambda row: block(row, layout)[0]))
-        progress.needs.append(sum(map(need_for_slots, changes, stream)))
+        state.needs.append(sum(map(need_for_slots, changes, stream)))
         if config.num_slots:
-            weights, progress.scratch[f"scores.{index}"] = fit_scorer(config, inputs, torch.stack(worth), self.device)
-            progress.added |= {f"model.layers.{index}.self_attn.scorer.{name}": each for name, each in weights.items()}
+            weights, state.scratch[f"scores.{index}"] = fit_scorer(config, inputs, torch.stack(worth), self.device)
+            state.added |= {f"model.layers.{index}.self_attn.scorer.{name}": each for name, each in weights.items()}
         if config.archive_tokens and index + 1 == config.hologram_depth:
-            progress.added |= fit_holograms(config, stream.flatten(0, 1), self.input_ids.flatten())
+            state.added |= fit_holograms(config, stream.flatten(0, 1), self.input_ids.flatten())
 
-    def _scale_lifetimes(self, progress: Progress) -> None:
-        self.apply_shares(progress)
+    def _scale_lifetimes(self, state: FitState) -> None:
+        self.apply_shares(state)
         for index, slots in enumerate(self.config.layer_slots if self.config.num_slots else ()):
-            shifts = lifetime_shifts(progress.scratch.pop(f"scores.{index}"), slots, self.config.slot_horizon)
-            progress.added[f"model.layers.{index}.self_attn.scorer.score_bias"] += shifts
+            shifts = lifetime_shifts(state.scratch.pop(f"scores.{index}"), slots, self.config.slot_horizon)
+            state.added[f"model.layers.{index}.self_attn.scorer.score_bias"] += shifts
 
-    def apply_shares(self, progress: Progress) -> None:
-        if self.divide_slots and len(progress.needs) == self.config.num_hidden_layers:
-            self.config.slot_shares = shares_for(progress.needs)
+    def apply_shares(self, state: FitState) -> None:
+        if self.divide_slots and len(state.needs) == self.config.num_hidden_layers:
+            self.config.slot_shares = shares_for(state.needs)
 
-    def _fit_memory(self, index: int, progress: Progress) -> None:
-        config, block = self.config, self._block(index, progress.added)
+    def _fit_memory(self, index: int, state: FitState) -> None:
+        config, block = self.config, self._block(index, state.added)
         if index == 0:
             embeds = self._embed(self.input_ids[: max(MEMORY_SEQUENCES, len(self.input_ids) // 3)])
-            progress.scratch = {"donor": embeds, "norn": embeds.clone()}
-        donor, norn, rotary = progress.scratch["donor"], progress.scratch["norn"], NornRotary(config)
+            state.scratch = {"donor": embeds, "norn": embeds.clone()}
+        donor, norn, rotary = state.scratch["donor"], state.scratch["norn"], NornRotary(config)
         whole = uncached_layout(rotary, self._positions, self.dtype)
         tokens = locate_tokens(self._positions[:, 0], donor.shape[1], None, None, fresh=True)
         bounded = plan_layout(rotary, tokens, self.dtype, step=False)
@@ -131,9 +131,9 @@ class LayerFitter:
                 donor.float().norm(dim=-1, keepdim=True).clamp(min=1e-6).reciprocal()
             )  # later layers see directions
             gap, window = donor.float() - norn, config.sliding_window
-            progress.explained.append(fit_memory(memory.float(), inputs, gap, weight, fade_in[0], window))
+            state.explained.append(fit_memory(memory.float(), inputs, gap, weight, fade_in[0], window))
             norn += self._each_row(inputs, lambda row: memory(row)[0] * fade_in)
-            progress.added |= memory.cpu().state_dict(prefix=f"model.layers.{index}.memory.")
+            state.added |= memory.cpu().state_dict(prefix=f"model.layers.{index}.memory.")
         for stream in (donor, norn):
             stream.copy_(self._each_row(stream, block.feed_forward))
 

@@ -80,11 +80,11 @@ def time_model(
         raise ValueError("the llama.cpp section needs the donor as a GGUF file; pass --gguf")
     token_counts = numbers("--lengths", lengths) if lengths else None
     from ..results import claimed_results
-    from .reports import Subject, plan_for, report_model
+    from .reports import TimedModel, plan_for, report_model
 
     plan = plan_for(device, token_counts, read_up_to, rounds, tokens, compile)
     with claimed_results(json, resumed=True):
-        report_model(Subject(model, preset, donor, device, dtype), chosen, plan, gguf, json)
+        report_model(TimedModel(model, preset, donor, device, dtype), chosen, plan, gguf, json)
 
 
 @app.command("memory")

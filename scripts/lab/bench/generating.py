@@ -27,7 +27,7 @@ class _Clock(LogitsProcessor):
         return scores
 
 
-class Stream:
+class TimedSequence:
     def __init__(self, model: Any, length: int, rows: int = 1) -> None:
         self.model, self.length = model, length
         seeded = torch.Generator().manual_seed(0)
@@ -68,9 +68,9 @@ class Stream:
         self.model.zero_grad()
         return now(self.model.device) - start
 
-    def compiled(self, calls: int, tokens: int) -> "Stream":
+    def compiled(self, calls: int, tokens: int) -> "TimedSequence":
         """A copy that decodes through torch.compile, with a static cache that has room for `calls` of `decode`."""
-        twin = Stream(self.model, self.length)
+        twin = TimedSequence(self.model, self.length)
         settings = CompileConfig(dynamic=False, mode="reduce-overhead" if self.ids.is_cuda else "default")
         settings._compile_all_devices = True  # generate otherwise compiles on accelerators only
         twin.ids, twin.options = self.ids, {"compile_config": settings}
@@ -83,9 +83,9 @@ class Stream:
             twin.cache.update(layer.keys, layer.values, index)
         return twin
 
-    def moved_on(self, length: int) -> "Stream":
-        """A copy of a Norn stream whose counters say that it has read `length` tokens. A step's work is the same."""
-        twin = Stream(self.model, length)
+    def moved_on(self, length: int) -> "TimedSequence":
+        """A copy of a Norn sequence whose counters say that it has read `length` tokens. A step's work is the same."""
+        twin = TimedSequence(self.model, length)
         twin.cache, gap = deepcopy(self.cache), length - 1 - self.cache.get_seq_length()
         twin.cache.positions += gap
         twin.cache.columns += gap

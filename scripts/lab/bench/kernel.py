@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ....titans_hrr_scan import scan
 from ..timing import relative_error, steady_timer, take_turns
-from .scan_peers import Form, Run, norn
+from .scan_peers import Form, Scan, norn
 
 PUBLISHED = Form(heads=16, width=256)
 LONGEST_LOOP = 4096
@@ -42,7 +42,7 @@ def saved_bytes(work: Callable[[], object]) -> int:
     return sum(storages.values())
 
 
-def _run_pass(run: Run, form: Form, inputs: list[Tensor], backward: bool) -> Sequence[Tensor]:
+def _run_pass(run: Scan, form: Form, inputs: list[Tensor], backward: bool) -> Sequence[Tensor]:
     with torch.set_grad_enabled(backward):
         y = run(form, *inputs)
         return (y, *torch.autograd.grad(y, inputs, inputs[2].detach().to(y.dtype))) if backward else (y,)
@@ -61,7 +61,7 @@ def _reason_to_skip(name: str, form: Form, batch: int, length: int) -> str | Non
     return None
 
 
-def compare(form: Form, inputs: list[Tensor], peers: dict[str, Run], backward: bool, rounds: int) -> Row:
+def compare(form: Form, inputs: list[Tensor], peers: dict[str, Scan], backward: bool, rounds: int) -> Row:
     device, tolerance = inputs[0].device, 1e-3 if inputs[0].dtype == torch.float32 else 5e-2
     inputs = [x.detach().requires_grad_(backward) for x in inputs]
     works = {name: partial(_run_pass, run, form, inputs, backward) for name, run in {"norn": norn, **peers}.items()}
@@ -120,7 +120,7 @@ def kept_for_backward(form: Form, inputs: list[Tensor]) -> Row:
 
 def run(
     forms: dict[str, Form],
-    peers: dict[str, Run],
+    peers: dict[str, Scan],
     batches: Sequence[int],
     lengths: Sequence[int],
     device: torch.device,

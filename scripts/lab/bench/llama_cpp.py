@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from ..timing import summary
-from .model import SHORT_PROMPT, Plan, Row
-from .pairs import Pair
+from .model import SHORT_PROMPT, Row, TimingPlan
+from .pairs import ModelPair
 
 READ_ONCE_PAST = 4096  # longer prompts cost too much to read for each measure and each setting
 
@@ -52,7 +52,7 @@ def _fastest(measure: str, length: int, tests: list[dict[str, Any]]) -> Row:
     return _row(measure, length, test, [ns / 1e9 / max(1, test["n_gen"]) for ns in test["samples_ns"]])
 
 
-def run(gguf: Path, pair: Pair, plan: Plan) -> Iterator[Row]:
+def run(gguf: Path, pair: ModelPair, plan: TimingPlan) -> Iterator[Row]:
     """Flash attention is tried off and on. Long prompts keep the setting that read the last one faster."""
     theirs, ours = _bench(gguf, 1, [0], 1, 0, 0)[0]["model_n_params"], pair.donor.num_parameters()
     if theirs != ours:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..timing import relative_error, take_turns
-from .generating import Stream
-from .pairs import Pair
+from .generating import TimedSequence
+from .pairs import ModelPair
 
 SHORT_PROMPT = 128
 TOLERANCE = 0.25  # of logits; a trained memory and half precision move them a little, and another model wholly
@@ -20,10 +20,10 @@ TRAINED_LENGTHS = (200, 2000)
 MEASURES = ("prefill", "decode", "prefill in a batch", "decode in a batch", "training step")
 
 Row = dict[str, Any]
-Streams = dict[tuple[str, int], Stream]  # by contender and prompt length
+Sequences = dict[tuple[str, int], TimedSequence]  # by contender and prompt length
 
 
-class Plan(NamedTuple):
+class TimingPlan(NamedTuple):
     lengths: Sequence[int]
     read_up_to: int
     rounds: int
@@ -39,10 +39,10 @@ def _agreement(what: str, actual: torch.Tensor, expected: torch.Tensor) -> Row:
 
 
 @torch.no_grad()
-def check_outputs(pair: Pair) -> Row:
+def check_outputs(pair: ModelPair) -> Row:
     if pair.norn.config.vocab_size != pair.donor.config.vocab_size:
         raise ValueError("the model and the donor have different vocabularies; pass its own donor as --donor")
-    ids = Stream(pair.norn, min(SHORT_PROMPT, pair.norn.config.sliding_window)).ids
+    ids = TimedSequence(pair.norn, min(SHORT_PROMPT, pair.norn.config.sliding_window)).ids
     return _agreement("Norn's and the donor's logits inside the window", *(model(ids).logits for model in pair))
 
 
@@ -53,23 +53,23 @@ def _timed(
     return [{"measure": measure, "contender": name, "length": length, **time} for (name, length), time in times.items()]
 
 
-def _read(pair: Pair, length: int, plan: Plan, streams: Streams) -> Iterator[Row]:
-    new = {(name, length): Stream(model, length) for name, model in pair._asdict().items()}
+def _read(pair: ModelPair, length: int, plan: TimingPlan, sequences: Sequences) -> Iterator[Row]:
+    new = {(name, length): TimedSequence(model, length) for name, model in pair._asdict().items()}
     try:
-        rows = _timed("prefill", {key: stream.prefill for key, stream in new.items()}, plan.rounds)
+        rows = _timed("prefill", {key: sequence.prefill for key, sequence in new.items()}, plan.rounds)
     except torch.OutOfMemoryError:
         del new["donor", length]
         rows = [{"measure": "prefill", "contender": "donor", "length": length, "not_measured": "out of memory"}]
     if len(new) == 1:
-        rows += _timed("prefill", {key: stream.prefill for key, stream in new.items()}, plan.rounds)
-    streams |= new
+        rows += _timed("prefill", {key: sequence.prefill for key, sequence in new.items()}, plan.rounds)
+    sequences |= new
     yield from rows
 
 
-def _add_compiled(streams: Streams, keys: Sequence[tuple[str, int]], plan: Plan) -> Iterator[Row]:
+def _add_compiled(sequences: Sequences, keys: Sequence[tuple[str, int]], plan: TimingPlan) -> Iterator[Row]:
     """Compiles, and checks the compiled step against the eager one."""
     for name, length in keys:
-        eager = streams[name, length]
+        eager = sequences[name, length]
         twin = eager.compiled(plan.rounds + 2, plan.tokens)
         twin.decode(1)
         if not hasattr(twin.model, "_compiled_call"):
@@ -80,60 +80,60 @@ def _add_compiled(streams: Streams, keys: Sequence[tuple[str, int]], plan: Plan)
         what = f"the compiled and eager logits of {name} after {length} tokens"
         yield _agreement(what, twin.first_step_logits, eager.first_step_logits)
         twin.decode(1)
-        streams[f"{name} compiled", length] = twin
+        sequences[f"{name} compiled", length] = twin
 
 
-def _decode(streams: Streams, plan: Plan) -> list[Row]:
+def _decode(sequences: Sequences, plan: TimingPlan) -> list[Row]:
     timers: dict[tuple[str, int], Callable[[], float]] = {
-        key: partial(stream.decode, plan.tokens) for key, stream in streams.items()
+        key: partial(sequence.decode, plan.tokens) for key, sequence in sequences.items()
     }
     return _timed("decode", timers, plan.rounds, patience=float("inf"))
 
 
-def _warm_up(pair: Pair) -> None:
+def _warm_up(pair: ModelPair) -> None:
     for model in pair:
-        stream = Stream(model, SHORT_PROMPT)
-        stream.prefill()
-        stream.decode(1)
+        sequence = TimedSequence(model, SHORT_PROMPT)
+        sequence.prefill()
+        sequence.decode(1)
 
 
-def short(pair: Pair, plan: Plan) -> Iterator[Row]:
-    streams: Streams = {}
+def short(pair: ModelPair, plan: TimingPlan) -> Iterator[Row]:
+    sequences: Sequences = {}
     _warm_up(pair)
-    yield from _read(pair, SHORT_PROMPT, plan, streams)
+    yield from _read(pair, SHORT_PROMPT, plan, sequences)
     if plan.compile:
-        yield from _add_compiled(streams, list(streams), plan)
-    yield from _decode(streams, plan)
+        yield from _add_compiled(sequences, list(sequences), plan)
+    yield from _decode(sequences, plan)
 
 
-def long(pair: Pair, plan: Plan) -> Iterator[Row]:
+def long(pair: ModelPair, plan: TimingPlan) -> Iterator[Row]:
     """Each length is read from an empty cache, which is the donor's fastest way. Then all decode in turns."""
-    streams: Streams = {}
+    sequences: Sequences = {}
     _warm_up(pair)
     read = [length for length in plan.lengths if length <= plan.read_up_to]
     for length in read:
-        yield from _read(pair, length, plan, streams)
+        yield from _read(pair, length, plan, sequences)
     for length in plan.lengths[len(read) :]:
-        streams["norn", length] = streams["norn", read[-1]].moved_on(length)
+        sequences["norn", length] = sequences["norn", read[-1]].moved_on(length)
     if plan.compile:
         # Norn's step has one shape. The donor's is compiled anew for each length, so only for its longest.
-        donor = [key for key in streams if key[0] == "donor"]
-        yield from _add_compiled(streams, [*(key for key in streams if key[0] == "norn"), *donor[-1:]], plan)
+        donor = [key for key in sequences if key[0] == "donor"]
+        yield from _add_compiled(sequences, [*(key for key in sequences if key[0] == "norn"), *donor[-1:]], plan)
     unread = {"cache": f"not read: the cache after {read[-1]} tokens, with its positions moved on to this length"}
-    yield from (row if row["length"] in read else row | unread for row in _decode(streams, plan))
+    yield from (row if row["length"] in read else row | unread for row in _decode(sequences, plan))
 
 
-def batch(pair: Pair, plan: Plan) -> Iterator[Row]:
+def batch(pair: ModelPair, plan: TimingPlan) -> Iterator[Row]:
     """Counted, not run: the rows whose caches fit beside the weights, from the bytes of a real cache."""
     device = pair.norn.device
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else CPU_MEMORY
     for name, model in pair._asdict().items():
-        stream = Stream(model, SHORT_PROMPT)
-        stream.prefill()
+        sequence = TimedSequence(model, SHORT_PROMPT)
+        sequence.prefill()
         if name == "norn":
-            row_bytes = stream.cache.nbytes
+            row_bytes = sequence.cache.nbytes
         else:
-            held = sum(layer.keys.nbytes + layer.values.nbytes for layer in stream.cache.layers)
+            held = sum(layer.keys.nbytes + layer.values.nbytes for layer in sequence.cache.layers)
             row_bytes = held * BATCH_LENGTH // SHORT_PROMPT
         weights = model.get_memory_footprint()
         sizes = {"memory": memory, "weights": weights, "cache_a_row": row_bytes}
@@ -141,19 +141,21 @@ def batch(pair: Pair, plan: Plan) -> Iterator[Row]:
         yield {"measure": "largest batch", "contender": name, "length": BATCH_LENGTH, "rows": rows, "bytes": sizes}
 
 
-def rows_together(pair: Pair, plan: Plan) -> Iterator[Row]:
+def rows_together(pair: ModelPair, plan: TimingPlan) -> Iterator[Row]:
     """The short prompt in several rows at once. Rates are those of each row."""
     _warm_up(pair)
-    streams = {(name, SHORT_PROMPT): Stream(model, SHORT_PROMPT, ROWS) for name, model in pair._asdict().items()}
-    yield from _timed("prefill in a batch", {key: stream.prefill for key, stream in streams.items()}, plan.rounds)
-    yield from (row | {"measure": "decode in a batch"} for row in _decode(streams, plan))
+    sequences = {
+        (name, SHORT_PROMPT): TimedSequence(model, SHORT_PROMPT, ROWS) for name, model in pair._asdict().items()
+    }
+    yield from _timed("prefill in a batch", {key: sequence.prefill for key, sequence in sequences.items()}, plan.rounds)
+    yield from (row | {"measure": "decode in a batch"} for row in _decode(sequences, plan))
 
 
-def training(pair: Pair, plan: Plan) -> Iterator[Row]:
+def training(pair: ModelPair, plan: TimingPlan) -> Iterator[Row]:
     for model in pair:
-        Stream(model, 2).train()
+        TimedSequence(model, 2).train()
     for length in TRAINED_LENGTHS:
-        timers = {(name, length): Stream(model, length).train for name, model in pair._asdict().items()}
+        timers = {(name, length): TimedSequence(model, length).train for name, model in pair._asdict().items()}
         yield from _timed("training step", timers, plan.rounds)
 
 

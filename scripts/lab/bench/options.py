@@ -11,7 +11,7 @@ from ...train.muon import UnitaryMuon
 from ..tables import Tables
 from ..timing import seconds_a_call, take_turns
 from .tasks.arms import Arm
-from .tasks.settings import Plan, Shape, plan_for
+from .tasks.settings import Shape, TaskPlan, plan_for
 
 SHAPE = Shape(64, 4, 16, memory_layers=(1, 3), matrix_heads=(2, 16, 64), hrr_heads=(1, 32, 8))
 ROWS, RATES = 16, (1e-3, 2e-3, 4e-3, 8e-3)
@@ -40,7 +40,7 @@ ARMS = [
 PREFILL = {"layers": 12, "rows": 4, "tokens": 256}
 
 
-def training_plan(text: list[str], steps: int) -> Plan:
+def training_plan(text: list[str], steps: int) -> TaskPlan:
     return plan_for("quick", "characters", text)._replace(shape=SHAPE, steps=steps, rows=ROWS, rates=RATES)
 
 

@@ -24,25 +24,25 @@ SHARED_FIELDS = (
 )
 
 
-class Pair(NamedTuple):
+class ModelPair(NamedTuple):
     norn: Any
     donor: Any
 
 
-def _greedy_and_endless(norn: Any, donor: Any) -> Pair:
+def _greedy_and_endless(norn: Any, donor: Any) -> ModelPair:
     for model in (norn, donor):
         model.generation_config = GenerationConfig(do_sample=False, pad_token_id=0)
-    return Pair(norn, donor)
+    return ModelPair(norn, donor)
 
 
-def load_pair(name: str, donor: str | None, device: str, dtype: str, four_bit: bool) -> Pair:
+def load_pair(name: str, donor: str | None, device: str, dtype: str, four_bit: bool) -> ModelPair:
     norn = load_norn(name, device, dtype, four_bit, only_generates=True)
     if not (donor := donor or norn.config.donor):
         raise ValueError(f"{name} does not name its donor; pass --donor")
     return _greedy_and_endless(norn, load_model(donor, device, dtype, four_bit, only_generates=True))
 
 
-def random_pair(config: NornConfig, device: str, dtype: str, four_bit: bool) -> Pair:
+def random_pair(config: NornConfig, device: str, dtype: str, four_bit: bool) -> ModelPair:
     """As if freshly converted from a Qwen3: the two share their weights, and the memory's output is zero."""
     place = pick_device(device)
     precision = pick_dtype(dtype, place)

@@ -13,7 +13,7 @@ from ....configuration_norn import NornConfig
 from ...common.loading import pick_device, pick_dtype
 from ..results import command, hardware, stamp, write_results
 from . import kernel, llama_cpp, model
-from .pairs import Pair, load_pair, random_pair
+from .pairs import ModelPair, load_pair, random_pair
 from .plots import plot_kernel, plot_model
 from .scan_peers import Form, peers
 
@@ -47,7 +47,7 @@ def report_kernel(
         raise ValueError(f"Norn's scan disagrees with {', '.join(disagreeing)}; those cases have no comparison")
 
 
-class Subject(NamedTuple):
+class TimedModel(NamedTuple):
     """What `norn bench model` times: a model, or a preset."""
 
     model: str | None
@@ -56,7 +56,7 @@ class Subject(NamedTuple):
     device: str
     dtype: str
 
-    def load(self, four_bit: bool) -> Pair:
+    def load(self, four_bit: bool) -> ModelPair:
         if self.model:
             return load_pair(self.model, self.donor, self.device, self.dtype, four_bit)
         config = NornConfig.from_preset(str(self.preset), num_sinks=4, num_slots=512)
@@ -70,13 +70,13 @@ class Subject(NamedTuple):
 
 def plan_for(
     device: str, lengths: Sequence[int] | None, read_up_to: int | None, rounds: int, tokens: int, compile: bool
-) -> model.Plan:
+) -> model.TimingPlan:
     cpu = pick_device(device).type == "cpu"
     lengths = lengths or ([512, 1024, 2048, 4096, 8192, 32768, 131072] if cpu else [1024, 4096, 16384, 65536, 131072])
     read_up_to = read_up_to or (32768 if cpu else 65536)
     if lengths[0] > read_up_to:
         raise ValueError(f"--lengths needs one that is read, of at most --read-up-to {read_up_to}")
-    return model.Plan(lengths, read_up_to, rounds, tokens, compile)
+    return model.TimingPlan(lengths, read_up_to, rounds, tokens, compile)
 
 
 def _earlier_results(path: Path | None, setting: dict[str, Any]) -> dict[str, Any]:
@@ -91,8 +91,10 @@ def _earlier_results(path: Path | None, setting: dict[str, Any]) -> dict[str, An
     return earlier
 
 
-def _sections(subject: Subject, chosen: Sequence[str], plan: model.Plan, gguf: Path | None) -> Iterator[model.Row]:
-    runs: dict[str, Callable[[Pair, model.Plan], Iterator[model.Row]]] = dict(model.SECTIONS)
+def _sections(
+    subject: TimedModel, chosen: Sequence[str], plan: model.TimingPlan, gguf: Path | None
+) -> Iterator[model.Row]:
+    runs: dict[str, Callable[[ModelPair, model.TimingPlan], Iterator[model.Row]]] = dict(model.SECTIONS)
     if gguf:
         runs["llama.cpp"] = partial(llama_cpp.run, gguf)
     for four_bit in (False, True):
@@ -108,7 +110,7 @@ def _sections(subject: Subject, chosen: Sequence[str], plan: model.Plan, gguf: P
 
 
 def report_model(
-    subject: Subject, chosen: Sequence[str], plan: model.Plan, gguf: Path | None, path: Path | None
+    subject: TimedModel, chosen: Sequence[str], plan: model.TimingPlan, gguf: Path | None, path: Path | None
 ) -> None:
     if "llama.cpp" in chosen:
         llama_cpp.find_program()

@@ -13,7 +13,7 @@ from ....titans_hrr_scan import chunked, loop, pack, scan, unit, unpack
 
 COMPILED_PIECE = 128  # tokens a call: torch.compile unrolls the loop over chunks
 
-Run = Callable[..., Tensor]
+Scan = Callable[..., Tensor]
 Recurrence = Callable[[Tensor, Tensor], Tensor]  # complex writes [B, T, H, R, F] and retention [B, T, H] to states
 
 
@@ -109,8 +109,8 @@ def library_recurrences(gpu: bool) -> dict[str, Recurrence]:
     }
 
 
-def peers(gpu: bool, compile: bool) -> dict[str, Run]:
-    runs: dict[str, Run] = {name: partial(around_recurrence, run) for name, run in library_recurrences(gpu).items()}
+def peers(gpu: bool, compile: bool) -> dict[str, Scan]:
+    runs: dict[str, Scan] = {name: partial(around_recurrence, run) for name, run in library_recurrences(gpu).items()}
     if compile:
         compiled = torch.compile(chunked, dynamic=False)
         runs["compiled chunked path"] = partial(around_own_path, compiled, COMPILED_PIECE)

@@ -38,9 +38,9 @@ def _load_arms(
     arms = names("--arms", chosen, known) if chosen else known
     if four_bit and set(arms) & set(PRESSES):
         raise ValueError("kvpress is not run in NF4; drop --4bit or --kvpress")
-    from .arms import Arms, Loading
+    from .arms import Arms, ModelSource
 
-    return Arms(Loading(model, donor, device, dtype, four_bit), arms)
+    return Arms(ModelSource(model, donor, device, dtype, four_bit), arms)
 
 
 @app.command("questions")
@@ -70,10 +70,12 @@ def questions_command(
 ) -> None:
     """Questions about what a long document says, beside the donor with the right paragraph and behind BM25."""
     sizes = numbers("--lengths", lengths)
-    from .questions import Exam, run
+    from .questions import QuestionOptions, run
 
-    exam = Exam(data or ["rajpurkar/squad"], text or [], sizes, questions, searched, unrelated, skim, seed, batch_size)
-    run(_load_arms(arms, QUESTION_ARMS, model, donor, device, dtype, four_bit), exam, json)
+    options = QuestionOptions(
+        data or ["rajpurkar/squad"], text or [], sizes, questions, searched, unrelated, skim, seed, batch_size
+    )
+    run(_load_arms(arms, QUESTION_ARMS, model, donor, device, dtype, four_bit), options, json)
 
 
 @app.command("recall")

@@ -11,7 +11,7 @@ from ....cache_norn import NornCache
 from ....positions_norn import pad_left
 from ....recall_norn import skim_mask
 from ...common.prompts import end_tokens
-from .documents import Question
+from .documents import DocumentQuestion
 from .scoring import ANSWER_TOKENS, reply_row
 
 
@@ -27,7 +27,9 @@ def read(model: Any, ids: list[int], cache: Any, skim: bool = False) -> None:
     model(tokens, cache=cache, use_cache=True, logits_to_keep=1, **skimming)
 
 
-def ask(model: Any, tokenizer: Any, cache: Any, questions: list[Question], batch_size: int) -> list[dict[str, Any]]:
+def ask(
+    model: Any, tokenizer: Any, cache: Any, questions: list[DocumentQuestion], batch_size: int
+) -> list[dict[str, Any]]:
     """One scored row a question. `cache` is left as it was."""
     replies: list[list[int]] = []
     for start in range(0, len(questions), batch_size):

@@ -19,7 +19,7 @@ WINDOW_SINKS = 4
 
 
 @dataclass
-class Loading:
+class ModelSource:
     model: str
     donor: str | None
     device: str
@@ -36,25 +36,25 @@ def token_bytes(model: Any) -> int:
 class Arms:
     """The chosen arms, each a model and a state. One model is held at a time, and the swapped arms share Norn's."""
 
-    def __init__(self, loading: Loading, chosen: Sequence[str]) -> None:
-        self.loading = loading
+    def __init__(self, source: ModelSource, chosen: Sequence[str]) -> None:
+        self.source = source
         self.skim = False  # whether documents that are asked about are skimmed, by the arms that have an archive
-        norn = load_norn(loading.model, loading.device, loading.dtype, loading.four_bit)
-        self._held: dict[tuple[str, bool], Any] = {("norn", loading.four_bit): norn}
-        self.config, self.tokenizer = norn.config, load_tokenizer(loading.model)
+        norn = load_norn(source.model, source.device, source.dtype, source.four_bit)
+        self._held: dict[tuple[str, bool], Any] = {("norn", source.four_bit): norn}
+        self.config, self.tokenizer = norn.config, load_tokenizer(source.model)
         self.device, self.dtype = norn.device, str(norn.dtype).removeprefix("torch.")
-        self.donor = loading.donor or self.config.donor
+        self.donor = source.donor or self.config.donor
 
         if not self.config.sliding_window:
             raise ValueError(
-                f"{loading.model} has sliding_window=0, so it has no window of equal bytes to be set beside"
+                f"{source.model} has sliding_window=0, so it has no window of equal bytes to be set beside"
             )
         absent = set()  # controls for a part that this model does not have
         absent |= set() if self.config.num_slots else {"other-slots", "no-slots"}
         absent |= set() if self.config.memory_layers else {"other-memory"}
         self.chosen = [arm for arm in chosen if arm not in absent]
         if not self.chosen:
-            raise ValueError(f"{loading.model} lacks the part that {', '.join(chosen)} would test")
+            raise ValueError(f"{source.model} lacks the part that {', '.join(chosen)} would test")
         if {"donor", *PRESSES} & set(self.chosen):
             self.require_donor()
 
@@ -69,7 +69,7 @@ class Arms:
         """What each arm's results depend on. Stored results are kept for as long as this stays the same."""
         weights = norn.state_dict().items()
         backbone = [(name, tensor) for name, tensor in weights if not is_added(name)]
-        stored = self.config.get_config_dict(self.loading.model)[0]  # not the defaults that a later Norn may add
+        stored = self.config.get_config_dict(self.source.model)[0]  # not the defaults that a later Norn may add
         config = {key: value for key, value in stored.items() if not key.startswith(("_", "transform"))}
         whole = {"weights": weights_digest(weights), "config": digest(config)}
         return {
@@ -82,7 +82,7 @@ class Arms:
 
     def require_donor(self) -> None:
         if not self.donor:
-            raise ValueError(f"{self.loading.model} names no donor; pass --donor")
+            raise ValueError(f"{self.source.model} names no donor; pass --donor")
 
     def by_model(self) -> dict[str, list[str]]:
         """The chosen arms that each model serves. Norn is first, since it is already loaded."""
@@ -90,7 +90,7 @@ class Arms:
         return {name: arms for name in served if (arms := [arm for arm in served[name] if arm in self.chosen])}
 
     def model(self, name: str, quantised: bool = True) -> Any:
-        key = name, self.loading.four_bit and quantised
+        key = name, self.source.four_bit and quantised
         if key not in self._held:
             self.release()
             window = {"sliding_window": self.window, "num_sinks": WINDOW_SINKS, "slot_span": 0, "full_prefill": False}
@@ -98,8 +98,8 @@ class Arms:
                 "no-slots": {"num_slots": 0},
                 "window": {**window, "num_slots": 0, "memory_layers": [], "adapter_bank": False, "archive_tokens": 0},
             }
-            source = self.donor if name == "donor" else self.loading.model
-            self._held[key] = load_model(source, self.loading.device, self.dtype, key[1], **overrides.get(name, {}))
+            folder = self.donor if name == "donor" else self.source.model
+            self._held[key] = load_model(folder, self.source.device, self.dtype, key[1], **overrides.get(name, {}))
         return self._held[key]
 
     def release(self) -> None:

@@ -15,12 +15,12 @@ REFERENCE = "Python language reference"
 CORPUS_TOKENS = 2**21  # a larger source is read this far
 SENTENCE_TOKENS = 64  # how far a passage may move to follow the end of a sentence
 SENTENCE_END = re.compile(r"[.!?][\"\u201d)]?\s*$")
-ASKING = "\n\nQuestion: {} Answer in one sentence."
+QUESTION_WORDING = "\n\nQuestion: {} Answer in one sentence."
 GOLDEN = 0.6180339887
 
 
 @dataclass
-class Question:
+class DocumentQuestion:
     text: str
     prompt: list[int]  # follows the document, and opens the assistant's turn
     answers: list[str]  # a right reply holds one of these
@@ -29,10 +29,10 @@ class Question:
 
 
 @dataclass
-class Document:
+class QuizDocument:
     name: str
     ids: list[int]
-    stops: dict[int, list[Question]]  # what is asked after so many tokens
+    stops: dict[int, list[DocumentQuestion]]  # what is asked after so many tokens
 
 
 def spread(index: int, seed: int) -> float:
@@ -79,7 +79,7 @@ class Corpus:
         return ids + text[done:], ends
 
 
-class Frame:
+class ChatFrame:
     """A conversation cut open at the user's message, so that one reading of a document serves many questions."""
 
     def __init__(self, tokenizer: Any, system: str | None = None) -> None:
@@ -92,7 +92,7 @@ class Frame:
         self.head, self._tail = _shared_start(a, b), _shared_start(a[::-1], b[::-1])[::-1]
 
     def prompt(self, question: str) -> list[int]:
-        return encode_text(self._tokenizer, ASKING.format(question)) + self._tail
+        return encode_text(self._tokenizer, QUESTION_WORDING.format(question)) + self._tail
 
 
 def _shared_start(a: list[int], b: list[int]) -> list[int]:

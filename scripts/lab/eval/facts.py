@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass, field
 from typing import Any
 
-from .documents import Frame, Question
+from .documents import ChatFrame, DocumentQuestion
 
 SUBJECTS = {
     "number": "locker number, passport number, library card number, lottery number, badge number, membership number, "
@@ -93,11 +93,11 @@ class Facts:
             fact.decoys.append((self._rng.random() * depth, state(wording, owner, self._value(type))))
         return fact
 
-    def question(self, fact: Fact, frame: Frame, **labels: Any) -> Question:
+    def question(self, fact: Fact, frame: ChatFrame, **labels: Any) -> DocumentQuestion:
         """A reply is wrong if it holds any other value of the same type that has been drawn."""
         rivals = [value for value in self._values[fact.type] if value != fact.value]
         labels |= {"kind": fact.kind, "type": fact.type}
-        return Question(fact.question, frame.prompt(fact.question), [fact.value], rivals, labels)
+        return DocumentQuestion(fact.question, frame.prompt(fact.question), [fact.value], rivals, labels)
 
     def owner(self) -> str:
         return self._take("owners")

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from ...common import data
 from ...common.prompts import Message, encode_chat, encode_text, shared_length
-from .made import MADE, Material
-from .qa import Asked, Passage, squad_passages
+from .made import MADE, PassageSet
+from .qa import Passage, QuestionAnswer, squad_passages
 from .scoring import words
 
 ASKED_WITHIN = 32768  # tokens of passages, so that every length is asked the same questions
@@ -19,8 +19,8 @@ LONGEST_ANSWER = 6  # words; a reply has 32 tokens
 ACKNOWLEDGEMENT = "Thanks for letting me know."
 
 
-class Case(NamedTuple):
-    asked: Asked
+class DocumentCase(NamedTuple):
+    asked: QuestionAnswer
     passage: str | None  # the one that holds the answer; None for a question about something else
 
 
@@ -28,20 +28,20 @@ class LongDocument(NamedTuple):
     ids: list[int]  # up to where a question would begin
     ending: list[int]  # after the question
     heading: str
-    cases: list[Case]
+    cases: list[DocumentCase]
 
-    def prompt(self, tokenizer: Any, case: Case) -> list[int]:
+    def prompt(self, tokenizer: Any, case: DocumentCase) -> list[int]:
         return self.ids + encode_text(tokenizer, case.asked.question) + self.ending
 
 
-def read_material(source: str, questions: int, seed: int) -> Material:
+def read_passage_set(source: str, questions: int, seed: int) -> PassageSet:
     """`source` names a kind of made document, or a data set with SQuAD's fields."""
     if source in MADE and not Path(source).exists():
         return MADE[source](random.Random(f"{source} {seed}"), questions)
-    return Material(squad_passages(list(data.read_records(source, "validation"))))
+    return PassageSet(squad_passages(list(data.read_records(source, "validation"))))
 
 
-def unrelated_cases(source: str, seed: int) -> list[Case]:
+def unrelated_cases(source: str, seed: int) -> list[DocumentCase]:
     """ARC's short questions that can be answered without seeing the choices."""
     cases = []
     for record in data.read_records(source, "test"):
@@ -51,27 +51,29 @@ def unrelated_cases(source: str, seed: int) -> list[Case]:
         answer = choices["text"][choices["label"].index(record.text("answerKey"))]
         stands_alone = question.endswith("?") and not re.search(r"(?i)following|these|which|best|below", question)
         if stands_alone and len(question.split()) <= 25 and 0 < len(words(answer)) <= 2:
-            cases.append(Case(Asked(question, [answer], []), None))
+            cases.append(DocumentCase(QuestionAnswer(question, [answer], []), None))
     return random.Random(seed).sample(cases, len(cases))
 
 
-def build_document(tokenizer: Any, material: Material, sources: Sequence[str], length: int, seed: int) -> LongDocument:
+def build_document(
+    tokenizer: Any, passage_set: PassageSet, sources: Sequence[str], length: int, seed: int
+) -> LongDocument:
     """The passages in their order, evenly spread, with filler between them. Those that do not fit are left out."""
 
     def size(piece: str | list[Message]) -> int:
         if isinstance(piece, str):
-            return len(encode_text(tokenizer, piece + material.separator))
+            return len(encode_text(tokenizer, piece + passage_set.separator))
         return sum(size(message["content"]) + 3 for message in piece)
 
     def as_piece(passage: Passage) -> str | list[Message]:
         exchange = [{"role": "user", "content": passage.text}, {"role": "assistant", "content": ACKNOWLEDGEMENT}]
-        return exchange if material.in_turns else passage.text
+        return exchange if passage_set.in_turns else passage.text
 
-    ends = list(accumulate(size(as_piece(passage)) for passage in material.passages))
-    placed = [(passage, end) for passage, end in zip(material.passages, ends, strict=True) if end <= length]
+    ends = list(accumulate(size(as_piece(passage)) for passage in passage_set.passages))
+    placed = [(passage, end) for passage, end in zip(passage_set.passages, ends, strict=True) if end <= length]
     if not placed:
         raise ValueError(f"{length} tokens cannot hold even the first passage")
-    filler = material.filler or (_exchanges(sources) if material.in_turns else _paragraphs(sources))
+    filler = passage_set.filler or (_exchanges(sources) if passage_set.in_turns else _paragraphs(sources))
     pieces: list[Any] = []
     room, filled, waiting = length - placed[-1][1], 0, cycle(filler)
     for number, (passage, _) in enumerate(placed, 1):
@@ -81,20 +83,20 @@ def build_document(tokenizer: Any, material: Material, sources: Sequence[str], l
             filled += size(pieces[-1])
 
     def encoded(question: str) -> list[int]:
-        text = "" if material.in_turns else f"{material.heading}{material.separator.join(pieces)}\n\n"
-        earlier = [message for piece in pieces for message in piece] if material.in_turns else []
+        text = "" if passage_set.in_turns else f"{passage_set.heading}{passage_set.separator.join(pieces)}\n\n"
+        earlier = [message for piece in pieces for message in piece] if passage_set.in_turns else []
         return encode_chat(tokenizer, [*earlier, {"role": "user", "content": text + question}], enable_thinking=False)
 
     one, other = encoded("A"), encoded("B")
     shared, ending = shared_length(one, other), shared_length(one[::-1], other[::-1])
     cases = [
-        Case(asked, passage.text)
+        DocumentCase(asked, passage.text)
         for passage, end in placed
         for asked in passage.asked
         if end <= ASKED_WITHIN and 0 < len(words(asked.answers[0])) <= LONGEST_ANSWER
     ]
     drawn = random.Random(seed).sample(cases, len(cases))
-    return LongDocument(one[:shared], one[len(one) - ending :], material.heading, drawn)
+    return LongDocument(one[:shared], one[len(one) - ending :], passage_set.heading, drawn)
 
 
 def _paragraphs(sources: Sequence[str]) -> Iterator[str]:

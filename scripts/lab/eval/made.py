@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .facts import GIVEN_NAMES, OWNERS, SURNAMES, WORDS
-from .qa import Asked, Passage
+from .qa import Passage, QuestionAnswer
 
 LINES = 5  # of a passage of a log, a table or code; one of them is asked about
 CITIES = "Lisbon Oslo Dublin Prague Madrid Vienna Toronto Denver Nairobi Osaka Lima Perth Krakow Geneva Seattle Cairo"
@@ -33,7 +33,7 @@ REMARKS = (
 )
 
 
-class Material(NamedTuple):
+class PassageSet(NamedTuple):
     """Passages that are asked about, and more text of their kind to stand between them."""
 
     passages: list[Passage]
@@ -43,48 +43,53 @@ class Material(NamedTuple):
     in_turns: bool = False  # each passage is a message of its own
 
 
-def log(rng: random.Random, questions: int) -> Material:
-    def entries() -> Iterator[tuple[str, Asked]]:
+def log(rng: random.Random, questions: int) -> PassageSet:
+    def entries() -> Iterator[tuple[str, QuestionAnswer]]:
         moment, ids = datetime(2026, 3, 1), iter(rng.sample(range(16**6, 16**7), 10**5))
         for number in ids:
             moment += timedelta(seconds=rng.randrange(40))
             line, question = rng.choice(LOG_LINES)
             fields = {"service": rng.choice(SERVICES), "id": f"{number:x}", "value": rng.randrange(100, 60000)}
-            yield f"{moment} {line.format(**fields)}", Asked(question.format(**fields), [str(fields["value"])], [])
+            yield (
+                f"{moment} {line.format(**fields)}",
+                QuestionAnswer(question.format(**fields), [str(fields["value"])], []),
+            )
 
     return _of_lines(entries(), rng, questions)
 
 
-def table(rng: random.Random, questions: int) -> Material:
-    def entries() -> Iterator[tuple[str, Asked]]:
+def table(rng: random.Random, questions: int) -> PassageSet:
+    def entries() -> Iterator[tuple[str, QuestionAnswer]]:
         for order in rng.sample(range(10**5, 10**6), 10**5):
             customer = f"{rng.choice(OWNERS.split())} {rng.choice(SURNAMES.split())}"
             price = f"{rng.uniform(5, 900):.2f}"
             row = [str(order), customer, rng.choice(WORDS.split()), rng.choice(CITIES.split()), price]
             column = rng.randrange(1, len(COLUMNS))
-            yield ",".join(row), Asked(f"What is the {COLUMNS[column]} of order {order}?", [row[column]], [])
+            yield ",".join(row), QuestionAnswer(f"What is the {COLUMNS[column]} of order {order}?", [row[column]], [])
 
     return _of_lines(entries(), rng, questions)._replace(heading=",".join(COLUMNS) + "\n")
 
 
-def _of_lines(entries: Iterator[tuple[str, Asked]], rng: random.Random, questions: int) -> Material:
+def _of_lines(entries: Iterator[tuple[str, QuestionAnswer]], rng: random.Random, questions: int) -> PassageSet:
     groups = [list(islice(entries, LINES)) for _ in range(questions)]
     passages = [Passage("\n".join(line for line, _ in group), [rng.choice(group)[1]]) for group in groups]
-    return Material(passages, (line for line, _ in entries), separator="\n")
+    return PassageSet(passages, (line for line, _ in entries), separator="\n")
 
 
-def chat(rng: random.Random, questions: int) -> Material:
+def chat(rng: random.Random, questions: int) -> PassageSet:
     names = [*OWNERS.split(), *GIVEN_NAMES.split()]
     cases = [(name, remark) for name in names for remark in REMARKS]
     passages = []
     for name, (remark, question, asked_for) in rng.sample(cases, min(questions, len(cases))):
         fields = {"name": name, "city": rng.choice(CITIES.split()), "number": str(rng.randrange(100, 9000))}
         fields |= {"pet": rng.choice(WORDS.split()).title(), "thing": rng.choice(WORDS.split())}
-        passages.append(Passage(remark.format(**fields), [Asked(question.format(**fields), [fields[asked_for]], [])]))
-    return Material(passages, in_turns=True)
+        passages.append(
+            Passage(remark.format(**fields), [QuestionAnswer(question.format(**fields), [fields[asked_for]], [])])
+        )
+    return PassageSet(passages, in_turns=True)
 
 
-def code(rng: random.Random, questions: int, folder: Path | None = None) -> Material:
+def code(rng: random.Random, questions: int, folder: Path | None = None) -> PassageSet:
     """Python's standard library, asked for constants and default arguments whose names occur once in it."""
     paths = sorted((folder or Path(sysconfig.get_path("stdlib"))).glob("*.py"))
     sources = [path.read_text(encoding="utf-8") for path in rng.sample(paths, len(paths))]
@@ -97,10 +102,10 @@ def code(rng: random.Random, questions: int, folder: Path | None = None) -> Mate
             passages.append(Passage("\n".join(lines[near]), [asked]))
             lines[near] = ["\0"] * len(lines[near])  # it stands once, where it is planted
     filler = ("\n".join(line for line in lines if line != "\0") for lines in remaining.values())
-    return Material(passages, chain.from_iterable(text.split("\n\n") for text in filler))
+    return PassageSet(passages, chain.from_iterable(text.split("\n\n") for text in filler))
 
 
-def _askable(source: str) -> Iterator[tuple[str, int, Asked | None]]:
+def _askable(source: str) -> Iterator[tuple[str, int, QuestionAnswer | None]]:
     """Each defined name, its line from 0, and a question if it has a value that cannot be guessed."""
 
     def value_of(node: ast.expr) -> str | None:
@@ -109,8 +114,8 @@ def _askable(source: str) -> Iterator[tuple[str, int, Asked | None]]:
         is_word = isinstance(value, str) and value.isalpha()
         return str(value) if (is_number and len(str(value)) > 1) or (is_word and 2 < len(str(value)) < 20) else None
 
-    def ask(question: str, value: str | None) -> Asked | None:
-        return Asked(question, [value], []) if value and value.lower() not in question.lower() else None
+    def ask(question: str, value: str | None) -> QuestionAnswer | None:
+        return QuestionAnswer(question, [value], []) if value and value.lower() not in question.lower() else None
 
     with warnings.catch_warnings(action="ignore"):
         tree = ast.parse(source)
@@ -123,4 +128,4 @@ def _askable(source: str) -> Iterator[tuple[str, int, Asked | None]]:
                 yield name, node.lineno - 1, ask(question, value_of(default) if last.lineno == node.lineno else None)
 
 
-MADE: dict[str, Callable[[random.Random, int], Material]] = {"code": code, "log": log, "table": table, "chat": chat}
+MADE: dict[str, Callable[[random.Random, int], PassageSet]] = {"code": code, "log": log, "table": table, "chat": chat}

@@ -13,7 +13,7 @@ from ...common.prompts import encode_text
 from ..record import digest, recording
 from ..tables import Row, Tables, accuracy, bootstrap, by_arm, grouped
 from .arms import Arms
-from .documents import Corpus, Document, Frame, Question, spread
+from .documents import ChatFrame, Corpus, DocumentQuestion, QuizDocument, spread
 from .facts import OWNERS
 from .plots import plot_qa
 from .quiz import paired, quiz
@@ -28,7 +28,7 @@ THINGS = (
 SPACING = 64  # tokens of text for each passage, to stand between them
 
 
-class Asked(NamedTuple):
+class QuestionAnswer(NamedTuple):
     question: str
     answers: list[str]
     rivals: list[str]
@@ -37,7 +37,7 @@ class Asked(NamedTuple):
 @dataclass
 class Passage:
     text: str
-    asked: list[Asked]
+    asked: list[QuestionAnswer]
 
 
 def squad_passages(records: Sequence[data.Record]) -> list[Passage]:
@@ -45,7 +45,9 @@ def squad_passages(records: Sequence[data.Record]) -> list[Passage]:
     for record in records:
         context, answers = record.text("context"), record.fields.get("answers")
         answers = _strings(record, answers.get("text") if isinstance(answers, dict) else answers, "answers")
-        passages.setdefault(context, Passage(context, [])).asked.append(Asked(record.text("question"), answers, []))
+        passages.setdefault(context, Passage(context, [])).asked.append(
+            QuestionAnswer(record.text("question"), answers, [])
+        )
     return list(passages.values())
 
 
@@ -59,7 +61,7 @@ def babi_passages(records: Sequence[data.Record], rng: random.Random) -> list[Pa
         rivals = [place for place in places if place != answer and not mentions(question, place)]
         if not stories or not text.startswith(stories[-1][-1].text):
             stories.append([])
-        stories[-1].append(Passage(text, [Asked(question, [answer], rivals)]))
+        stories[-1].append(Passage(text, [QuestionAnswer(question, [answer], rivals)]))
     return [rng.choice(story) for story in stories]
 
 
@@ -91,20 +93,22 @@ def read_groups(source: str, size: int, seed: int) -> list[list[Passage]]:
     return [[recast(story, place) for place, story in enumerate(group)] for group in groups] if stories else groups
 
 
-def build_document(corpus: Corpus, groups: list[list[Passage]], task: str, gap: int, seed: int, index: int) -> Document:
+def build_document(
+    corpus: Corpus, groups: list[list[Passage]], task: str, gap: int, seed: int, index: int
+) -> QuizDocument:
     """The two documents of a pair have the same length, so that their states can change places."""
 
     def texts(index: int) -> list[str]:
         return [f"\n\n{passage.text}\n\n" for passage in groups[index % len(groups)]]
 
-    frame, own = Frame(corpus.tokenizer), groups[index % len(groups)]
+    frame, own = ChatFrame(corpus.tokenizer), groups[index % len(groups)]
     sizes = [sum(len(encode_text(corpus.tokenizer, text)) + SPACING for text in texts(at)) for at in (index, index ^ 1)]
     length = len(frame.head) + max(sizes) + gap
     passages = [((place + 0.5) / len(own), text) for place, text in enumerate(texts(index))]
     ids, ends = corpus.plant(frame.head, passages, length, spread(index, seed), clear=gap)
     name = f"{task} {digest(ids)}"
     questions = [
-        Question(
+        DocumentQuestion(
             text,
             frame.prompt(text),
             answers,
@@ -114,7 +118,7 @@ def build_document(corpus: Corpus, groups: list[list[Passage]], task: str, gap: 
         for passage, end in zip(own, ends, strict=True)
         for number, (text, answers, rivals) in enumerate(passage.asked)
     ]
-    return Document(name, ids, {length: questions})
+    return QuizDocument(name, ids, {length: questions})
 
 
 def summarise(rows: list[Row]) -> Tables:

@@ -24,7 +24,7 @@ from ..record import Record, digest, files_digest, note, open_record
 from ..tables import Row, Tables, accuracy, bootstrap, by_arm, grouped
 from .arms import Arms
 from .choices import DONOR_READERS, FINDERS
-from .long_documents import Case, LongDocument, build_document, read_material, unrelated_cases
+from .long_documents import DocumentCase, LongDocument, build_document, read_passage_set, unrelated_cases
 from .pipeline import Pipeline, TokenPipeline, plain_text
 from .plots import plot_questions
 from .scoring import ANSWER_TOKENS, mentions
@@ -35,7 +35,7 @@ GREEDY = Settings(max_tokens=ANSWER_TOKENS, temperature=0, raw=True)
 
 
 @dataclass
-class Exam:
+class QuestionOptions:
     """What is asked, and how."""
 
     sources: list[str]
@@ -49,12 +49,12 @@ class Exam:
     batch_size: int
 
 
-class Readers:
+class DocumentAnswerer:
     """Every arm's way of answering about one document. Norn answers through the engine of `norn chat` and `serve`."""
 
-    def __init__(self, arms: Arms, donor: Any, document: LongDocument, exam: Exam) -> None:
+    def __init__(self, arms: Arms, donor: Any, document: LongDocument, options: QuestionOptions) -> None:
         self.model, self.tokenizer, self.donor = arms.model("norn"), arms.tokenizer, donor
-        self.document, self.exam = document, exam
+        self.document, self.options = document, options
         self.transcript = Transcript(np.array(document.ids), self.model.model.spelling, self.model.config)
 
     @cached_property
@@ -70,13 +70,13 @@ class Readers:
         """The document's prompt, and the snapshot of the state that has read it."""
         engine = Engine(self.model, self.tokenizer)
         whole = Prompt(self.document.prompt(self.tokenizer, self.document.cases[0]))
-        prompt = engine.with_skimming(whole, Settings(skim=self.exam.skim)).head(len(self.document.ids))
-        *_, done = engine.generate(prompt, Settings(max_tokens=0, skim=self.exam.skim))
+        prompt = engine.with_skimming(whole, Settings(skim=self.options.skim)).head(len(self.document.ids))
+        *_, done = engine.generate(prompt, Settings(max_tokens=0, skim=self.options.skim))
         assert isinstance(done, Done)
         note(f"Read {len(prompt.ids):,} tokens in {done.reading_seconds:.0f} s")
         return prompt, engine.snapshots.longest_prefix(prompt.key())
 
-    def rows(self, arm: str, cases: Sequence[Case]) -> list[Row]:
+    def rows(self, arm: str, cases: Sequence[DocumentCase]) -> list[Row]:
         if arm in FINDERS:
             return [{"correct": any(self._holds(span, case) for span in self._find(arm, case))} for case in cases]
         rows = self._by_donor(arm, cases) if arm in DONOR_READERS else self._by_norn(arm, cases)
@@ -86,10 +86,10 @@ class Readers:
         return rows
 
     @torch.no_grad()
-    def _by_donor(self, arm: str, cases: Sequence[Case]) -> list[Row]:
+    def _by_donor(self, arm: str, cases: Sequence[DocumentCase]) -> list[Row]:
         """It is shown its text in the words that Norn puts around what it recalls."""
 
-        def message(case: Case) -> str:
+        def message(case: DocumentCase) -> str:
             if arm == "no-document":
                 return case.asked.question
             found = [] if arm == "paragraph" else self.pipeline.search(case.asked.question, PIPELINE_CHUNKS)
@@ -102,28 +102,28 @@ class Readers:
         order, replies = sorted(range(len(cases)), key=lambda index: len(prompts[index])), {}
         greedy = {"max_new_tokens": ANSWER_TOKENS, "do_sample": False, "repetition_penalty": 1.0}
         ends = sorted(end_tokens(self.donor, self.tokenizer))
-        for start in range(0, len(order), self.exam.batch_size):
-            batch = order[start : start + self.exam.batch_size]
+        for start in range(0, len(order), self.options.batch_size):
+            batch = order[start : start + self.options.batch_size]
             ids, mask = pad_left([prompts[index] for index in batch], self.donor.device)
             written = self.donor.generate(ids, attention_mask=mask, eos_token_id=ends, pad_token_id=ends[0], **greedy)
             texts = self.tokenizer.decode(written[:, ids.shape[1] :], skip_special_tokens=True)
             replies |= dict(zip(batch, texts, strict=True))
         return [{"reply": replies[index]} for index in range(len(cases))]
 
-    def _by_norn(self, arm: str, cases: Sequence[Case]) -> list[Row]:
-        (prompt, snapshot), size = self.read, self.exam.batch_size
+    def _by_norn(self, arm: str, cases: Sequence[DocumentCase]) -> list[Row]:
+        (prompt, snapshot), size = self.read, self.options.batch_size
         if arm == "other-holograms":
             snapshot = snapshot._replace(cache=snapshot.cache.clone())
             snapshot.cache.archives = [self._with_other_holograms(snapshot.cache.archives[0])]
-        settings, rows = replace(GREEDY, recall=arm != "no-recall", skim=self.exam.skim), []
+        settings, rows = replace(GREEDY, recall=arm != "no-recall", skim=self.options.skim), []
         self.model.config.recall_exact_match = arm not in ("holograms", "other-holograms")
         for start in range(0, len(cases), size):
             engine = Engine(self.model, self.tokenizer, size, snapshots=3 * size)
             engine.snapshots.add(snapshot)
             heard: list[list[Any]] = [[] for _ in cases[start : start + size]]
             for case, events in zip(cases[start:], heard, strict=False):
-                asking = prompt._replace(ids=self.document.prompt(self.tokenizer, case))
-                engine.waiting.append(Job(engine, asking, settings, events.append))
+                question = prompt._replace(ids=self.document.prompt(self.tokenizer, case))
+                engine.waiting.append(Job(engine, question, settings, events.append))
             while engine.jobs:
                 engine.step()
             for *_, done in heard:
@@ -135,11 +135,11 @@ class Readers:
 
     def _with_other_holograms(self, archive: Archive) -> Archive:
         """Those of a document of the same length and words: this one's tokens, shuffled."""
-        shuffled = np.random.default_rng(self.exam.seed).permutation(archive.ids())
+        shuffled = np.random.default_rng(self.options.seed).permutation(archive.ids())
         pages = (shuffled[start : start + PAGE] for start in range(0, len(archive.pages) * PAGE, PAGE))
         return archive._replace(holograms=tuple(map(self.model.model.write_holograms, pages)))
 
-    def _find(self, arm: str, case: Case) -> list[Span]:
+    def _find(self, arm: str, case: DocumentCase) -> list[Span]:
         if arm.endswith("bm25"):
             pipeline = self.pipeline if arm == "find-bm25" else self.token_pipeline
             return pipeline.search(case.asked.question, FOUND_WITHIN)
@@ -151,7 +151,7 @@ class Readers:
         first, end = search.archive.first, len(self.transcript)
         return [Span(min(first + span.start, end), min(first + span.stop, end)) for span in found]
 
-    def _holds(self, span: Span, case: Case) -> bool:
+    def _holds(self, span: Span, case: DocumentCase) -> bool:
         """Whether the part of it that lies in the right passage has the answer."""
         passage = (case.passage or "").strip().encode()
         start, offsets = self.transcript.text.find(passage), self.transcript.offsets
@@ -176,13 +176,15 @@ def summarise(rows: list[Row]) -> Tables:
     return tables
 
 
-def _ask(record: Record, readers: Readers, chosen: Sequence[str], task: str, length: int, cases: list[Case]) -> None:
+def _ask(
+    record: Record, answerer: DocumentAnswerer, chosen: Sequence[str], task: str, length: int, cases: list[DocumentCase]
+) -> None:
     for arm in chosen:
-        asked = cases[: readers.exam.searched if arm in FINDERS else readers.exam.questions]
+        asked = cases[: answerer.options.searched if arm in FINDERS else answerer.options.questions]
         sized = 0 if arm in ("no-document", "paragraph") else length
-        key = f"{task} {sized} {digest([asked, sized and readers.document.ids[::97]])}"
+        key = f"{task} {sized} {digest([asked, sized and answerer.document.ids[::97]])}"
         if record.lacking([arm], key):
-            rows = zip(readers.rows(arm, asked), asked, strict=True)
+            rows = zip(answerer.rows(arm, asked), asked, strict=True)
             labelled = [{"task": task, "length": sized, "case": digest(case), **row} for row, case in rows]
             for other in [other for other in record.readings.get(arm, {}) if other.startswith(f"{task} {sized} ")]:
                 del record.readings[arm][other]  # of another document, or other questions
@@ -190,27 +192,29 @@ def _ask(record: Record, readers: Readers, chosen: Sequence[str], task: str, len
             note(f"{task}, {length} tokens, {arm}: {sum(row['correct'] for row in labelled)} of {len(labelled)}")
 
 
-def run(arms: Arms, exam: Exam, path: Path | None) -> None:
+def run(arms: Arms, options: QuestionOptions, path: Path | None) -> None:
     if not arms.config.archive_tokens:
-        raise ValueError(f"{arms.loading.model} has no archive; `norn add-recall` gives it one")
-    for source in exam.sources:  # so that a bad one is refused before any work
-        read_material(source, exam.questions, exam.seed)
-    unrelated = unrelated_cases(exam.unrelated, exam.seed) if exam.unrelated else []
+        raise ValueError(f"{arms.source.model} has no archive; `norn add-recall` gives it one")
+    for source in options.sources:  # so that a bad one is refused before any work
+        read_passage_set(source, options.questions, options.seed)
+    unrelated = unrelated_cases(options.unrelated, options.seed) if options.unrelated else []
     donor, identities = None, dict.fromkeys(arms.chosen, arms.identities["norn"])
     if readers := [arm for arm in arms.chosen if arm in DONOR_READERS]:
         arms.require_donor()
         identities |= {arm: {"model": arms.donor, "donor_files": files_digest(arms.donor)} for arm in readers}
-        donor = speed_up(load_model(arms.donor, arms.loading.device, arms.dtype, arms.loading.four_bit))
-    settings = {"measure": "questions", "seed": exam.seed, "skim": exam.skim, "dtype": arms.dtype}
-    with open_record(path, settings | {"4bit": arms.loading.four_bit}, identities, summarise, plot_questions) as record:
-        for length in exam.lengths:
-            for source in exam.sources:
-                material = read_material(source, exam.questions, exam.seed)  # afresh, since filler is used up
-                document = build_document(arms.tokenizer, material, exam.text, length, exam.seed)
+        donor = speed_up(load_model(arms.donor, arms.source.device, arms.dtype, arms.source.four_bit))
+    settings = {"measure": "questions", "seed": options.seed, "skim": options.skim, "dtype": arms.dtype}
+    with open_record(path, settings | {"4bit": arms.source.four_bit}, identities, summarise, plot_questions) as record:
+        for length in options.lengths:
+            for source in options.sources:
+                passage_set = read_passage_set(
+                    source, options.questions, options.seed
+                )  # afresh, since filler is used up
+                document = build_document(arms.tokenizer, passage_set, options.text, length, options.seed)
                 if not document.cases:
                     raise ValueError(f"{source} has no question with a short answer in its first {length} tokens")
-                asking, task = Readers(arms, donor, document, exam), Path(source).stem
-                _ask(record, asking, arms.chosen, task, length, document.cases)
+                answerer, task = DocumentAnswerer(arms, donor, document, options), Path(source).stem
+                _ask(record, answerer, arms.chosen, task, length, document.cases)
                 if unrelated:
                     blind = [arm for arm in arms.chosen if arm in ("no-document", "norn", "no-recall")]
-                    _ask(record, asking, blind, f"unrelated, after {task}", length, unrelated)
+                    _ask(record, answerer, blind, f"unrelated, after {task}", length, unrelated)

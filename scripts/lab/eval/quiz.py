@@ -11,21 +11,21 @@ from ..tables import Row
 from .answers import ask, empty_cache, read
 from .arms import Arms
 from .choices import PRESSES, SWAPS
-from .documents import Document
+from .documents import QuizDocument
 from .scoring import ANSWER_TOKENS, reply_row
 
-Pair = tuple[Document, Document]
+DocumentPair = tuple[QuizDocument, QuizDocument]
 
 
-def paired(build: Callable[[int], Document], count: int, stand_in_tokens: int) -> list[Pair]:
+def paired(build: Callable[[int], QuizDocument], count: int, stand_in_tokens: int) -> list[DocumentPair]:
     """An odd document out is paired with the start of one more, which is asked nothing."""
     documents = [build(index) for index in range(count)]
     if count % 2:
-        documents.append(Document("stand-in", build(count).ids[:stand_in_tokens], {}))
+        documents.append(QuizDocument("stand-in", build(count).ids[:stand_in_tokens], {}))
     return list(zip(documents[::2], documents[1::2], strict=True))
 
 
-def quiz(arms: Arms, record: Record, pairs: Sequence[Pair], batch_size: int, kvpress: Path | None) -> None:
+def quiz(arms: Arms, record: Record, pairs: Sequence[DocumentPair], batch_size: int, kvpress: Path | None) -> None:
     limit = arms.config.max_position_embeddings
     trained = [pair for pair in pairs if all(_tokens_needed(document) <= limit for document in pair)]
     if len(trained) < len(pairs) and {"donor", *PRESSES} & set(arms.chosen):
@@ -38,12 +38,12 @@ def quiz(arms: Arms, record: Record, pairs: Sequence[Pair], batch_size: int, kvp
             _run_press(arms, press, record, [document for pair in trained for document in pair], kvpress)
 
 
-def _tokens_needed(document: Document) -> int:
+def _tokens_needed(document: QuizDocument) -> int:
     prompts = (len(question.prompt) for questions in document.stops.values() for question in questions)
     return len(document.ids) + max(prompts, default=0) + ANSWER_TOKENS
 
 
-def _key(document: Document, stop: int) -> str:
+def _key(document: QuizDocument, stop: int) -> str:
     return f"{document.name} at {stop}"
 
 
@@ -52,7 +52,7 @@ def _store(record: Record, arm: str, key: str, rows: list[Row]) -> None:
     note(f"{arm}, {key}: {sum(row['correct'] for row in rows)} of {len(rows)}")
 
 
-def _read_pair(arms: Arms, name: str, served: list[str], record: Record, pair: Pair, batch_size: int) -> None:
+def _read_pair(arms: Arms, name: str, served: list[str], record: Record, pair: DocumentPair, batch_size: int) -> None:
     if not any(record.lacking(served, _key(document, stop)) for document in pair for stop in document.stops):
         return
     model = arms.model(name)
@@ -73,7 +73,7 @@ def _read_pair(arms: Arms, name: str, served: list[str], record: Record, pair: P
                     _store(record, arm, _key(document, stop), rows)
 
 
-def _run_press(arms: Arms, press: str, record: Record, documents: list[Document], python: Path) -> None:
+def _run_press(arms: Arms, press: str, record: Record, documents: list[QuizDocument], python: Path) -> None:
     """kvpress needs an older transformers, so `python` runs it in another environment and the replies come back."""
     work = [(each, stop) for each in documents for stop in each.stops if record.lacking([press], _key(each, stop))]
     if not work:

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..record import digest, recording
 from ..tables import Row, Tables, accuracy, bootstrap, by_arm, grouped
 from .arms import Arms
-from .documents import Corpus, Document, Frame, Question, spread
+from .documents import ChatFrame, Corpus, DocumentQuestion, QuizDocument, spread
 from .facts import TYPES, Fact, Facts
 from .plots import DEPTH_BINS, plot_recall
 from .quiz import paired, quiz
@@ -31,19 +31,19 @@ def draw_facts(facts: Facts, cases: dict[str, int], index: int, rng: random.Rand
 
 def build_document(
     corpus: Corpus, cases: dict[str, int], seed: int, checkpoints: Sequence[int], length: int, index: int
-) -> Document:
+) -> QuizDocument:
     """Document `index` has the same facts at the same depths, whatever its length."""
     rng = random.Random(f"{seed} {index}")
     facts = Facts(rng)
     drawn = draw_facts(facts, cases, index, rng)
     instructions = "".join(fact.statement for fact in drawn if fact.kind == "instruction")
-    frame = Frame(corpus.tokenizer, SYSTEM + instructions)
+    frame = ChatFrame(corpus.tokenizer, SYSTEM + instructions)
     planted = [fact for fact in drawn if fact.kind != "instruction"]
     passages = [decoy for fact in planted for decoy in fact.decoys] + [(fact.depth, fact.statement) for fact in planted]
     ids, ends = corpus.plant(frame.head, passages, length, spread(index, seed))
     end_of = {statement: end for (_, statement), end in zip(passages, ends, strict=True)}
 
-    def questions_at(stop: int) -> list[Question]:
+    def questions_at(stop: int) -> list[DocumentQuestion]:
         place = {"length": stop, "document_length": length}
         return [
             facts.question(fact, frame, case=f"{index}/{number}", **place, depth=round(end / stop, 3))
@@ -52,7 +52,7 @@ def build_document(
         ]
 
     stops = {stop: asked for stop in (*checkpoints, length) if stop <= length and (asked := questions_at(stop))}
-    return Document(f"document {index} of {length}", ids, stops)
+    return QuizDocument(f"document {index} of {length}", ids, stops)
 
 
 def summarise(rows: list[Row]) -> Tables:

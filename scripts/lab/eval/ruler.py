@@ -90,6 +90,6 @@ def run(
             for length in [DONOR_LENGTH] if arm == "donor" else lengths:
                 for task in tasks:
                     if len(record.readings.get(arm, {}).get(key := f"{task} at {length}", ())) < count:
-                        samples = make_samples(task, arms.loading.model, length, count)
+                        samples = make_samples(task, arms.source.model, length, count)
                         record.add(arm, {key: (rows := score(harness, task, samples, length, skims))})
                         note(f"{arm}, {key}: {sum(row['score'] for row in rows):g} of {len(rows)}")

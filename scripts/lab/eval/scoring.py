@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from .documents import Question
+from .documents import DocumentQuestion
 
 ANSWER_TOKENS = 32
 ARTICLES = {"a", "an", "the"}
@@ -20,7 +20,7 @@ def mentions(text: str, value: str) -> bool:
     return bool(words(value)) and f" {' '.join(words(value))} " in f" {' '.join(words(text))} "
 
 
-def reply_row(question: Question, reply: str) -> dict[str, Any]:
+def reply_row(question: DocumentQuestion, reply: str) -> dict[str, Any]:
     found = any(mentions(reply, answer) for answer in question.answers)
     hedged = any(mentions(reply, rival) for rival in question.rivals)
     return {

@@ -16,7 +16,7 @@ from ..tables import Row, Tables, accuracy, bootstrap, by_arm, grouped
 from .answers import ask, read
 from .arms import Arms
 from .choices import SWAPS
-from .documents import Corpus, Frame, Question, spread
+from .documents import ChatFrame, Corpus, DocumentQuestion, spread
 from .facts import TYPES, Facts
 from .plots import plot_stream
 
@@ -33,9 +33,9 @@ class Stream:
             raise ValueError(f"{corpus.name} has {len(corpus.ids)} tokens, and a stream needs {2 * PROBE}")
         corpus.ids, self.probe = corpus.ids[:-PROBE], corpus.ids[-PROBE:]
         self.corpus, self.stretches, self.every, self.seed = corpus, stretches, every, seed
-        self.frame = Frame(corpus.tokenizer)
+        self.frame = ChatFrame(corpus.tokenizer)
         self.passages: list[list[tuple[float, str]]] = []
-        self.questions: list[list[Question]] = []  # at the end of each stretch
+        self.questions: list[list[DocumentQuestion]] = []  # at the end of each stretch
         facts, drawn = Facts(random.Random(seed)), []
         for index in range(stretches):
             types = (TYPES[(index * len(FACT_DEPTHS) + place) % len(TYPES)] for place in range(len(FACT_DEPTHS)))

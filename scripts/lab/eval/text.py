@@ -30,14 +30,14 @@ FIRST_BIN = 512
 
 
 @dataclass
-class Pair:
+class TextPair:
     name: str
     source: str
     ids: Tensor  # [2, length + 1]
     starts: list[int]  # of the scored pieces
 
 
-def build_pairs(corpus: Corpus, length: int, count: int, every: int, seed: int) -> list[Pair]:
+def build_pairs(corpus: Corpus, length: int, count: int, every: int, seed: int) -> list[TextPair]:
     """Documents that do not overlap, in an order that does not depend on `count`."""
     head = corpus.tokenizer("")["input_ids"]  # a start token, for the donors that expect one
     size = length + 1 - len(head)
@@ -49,11 +49,11 @@ def build_pairs(corpus: Corpus, length: int, count: int, every: int, seed: int) 
     pairs = []
     for first in range(0, count, 2):
         ids = [head + corpus.ids[block : block + size] for block in blocks[first : first + 2]]
-        pairs.append(Pair(f"pair {digest(ids)}", corpus.name, torch.tensor(ids), starts))
+        pairs.append(TextPair(f"pair {digest(ids)}", corpus.name, torch.tensor(ids), starts))
     return pairs
 
 
-def hidden_states(arms: Arms, model: Any, served: Sequence[str], pair: Pair) -> dict[str, Tensor]:
+def hidden_states(arms: Arms, model: Any, served: Sequence[str], pair: TextPair) -> dict[str, Tensor]:
     """Each arm's last hidden states, [P, 2, PIECE, width]. A donor stops at its trained length."""
     ids = pair.ids[:, :-1].to(model.device)
     if model.config.model_type != "norn":
@@ -77,7 +77,7 @@ def hidden_states(arms: Arms, model: Any, served: Sequence[str], pair: Pair) -> 
     return {arm: torch.stack(pieces) for arm, pieces in kept.items()}
 
 
-def reference(arms: Arms, name: str, pair: Pair, record: Record) -> Tensor:
+def reference(arms: Arms, name: str, pair: TextPair, record: Record) -> Tensor:
     """An unquantised model's hidden states, kept on disk so that new weights need no new reading by the donor."""
     file = (
         record.scratch()
@@ -90,7 +90,7 @@ def reference(arms: Arms, name: str, pair: Pair, record: Record) -> Tensor:
 
 
 def score(
-    pair: Pair, head: nn.Linear, states: dict[str, Tensor], references: dict[str, tuple[nn.Linear, Tensor]]
+    pair: TextPair, head: nn.Linear, states: dict[str, Tensor], references: dict[str, tuple[nn.Linear, Tensor]]
 ) -> dict[str, list[Row]]:
     """A row for each arm, piece and document. Only one piece's logits exist at a time."""
 
@@ -116,15 +116,17 @@ def score(
     return rows
 
 
-def measure(arms: Arms, name: str, served: list[str], pairs: list[Pair], record: Record, donor_head: nn.Linear) -> None:
+def measure(
+    arms: Arms, name: str, served: list[str], pairs: list[TextPair], record: Record, donor_head: nn.Linear
+) -> None:
     pairs = [pair for pair in pairs if record.lacking(served, pair.name)]
-    against_itself = arms.loading.four_bit and name != "donor"
+    against_itself = arms.source.four_bit and name != "donor"
     if against_itself:
         for pair in pairs:  # all at once, so that each model is loaded once
             reference(arms, name, pair, record)
     for pair in pairs:
         lacking, donor = record.lacking(served, pair.name), reference(arms, "donor", pair, record)
-        if name == "donor" and not arms.loading.four_bit:
+        if name == "donor" and not arms.source.four_bit:
             rows = score(pair, donor_head, {name: donor}, {})
         else:
             model, references = arms.model(name), {"kl": (donor_head, donor)}

@@ -10,13 +10,13 @@ from ...record import note
 from .arms import ARMS, Arm
 from .models import matched_mlp_width
 from .record import Record
-from .settings import Plan
+from .settings import TaskPlan
 from .summary import best_rate
-from .training import Run, train
+from .training import TaskRun, train
 
 
 def compare(
-    plans: Mapping[str, Plan],
+    plans: Mapping[str, TaskPlan],
     arms: Sequence[Arm] | None,
     seeds: int,
     record: Record,
@@ -28,16 +28,16 @@ def compare(
     for _, plan, arm in contests:
         matched_mlp_width(arm, plan.shape, plan.task.vocabulary)  # refuses an arm now, not hours in
 
-    def at_best_rate(task: str, plan: Plan, arm: Arm) -> list[Run]:
+    def at_best_rate(task: str, plan: TaskPlan, arm: Arm) -> list[TaskRun]:
         rate = best_rate([run for run in record.runs if (run["task"], run["arm"]) == (task, arm.name)])
-        return [Run(task, plan, arm, rate, seed) for seed in range(1, seeds)]
+        return [TaskRun(task, plan, arm, rate, seed) for seed in range(1, seeds)]
 
-    search = [Run(task, plan, arm, rate, 0) for task, plan, arm in contests for rate in plan.rates]
+    search = [TaskRun(task, plan, arm, rate, 0) for task, plan, arm in contests for rate in plan.rates]
     _train_all("search", search, record, device, workers)
     _train_all("seeds", [run for contest in contests for run in at_best_rate(*contest)], record, device, workers)
 
 
-def _train_all(stage: str, runs: list[Run], record: Record, device: torch.device, workers: int) -> None:
+def _train_all(stage: str, runs: list[TaskRun], record: Record, device: torch.device, workers: int) -> None:
     if not (runs := record.lacking(runs)):
         return
     record.checkpoints.mkdir(exist_ok=True)

@@ -8,7 +8,7 @@ from .....files_norn import PATIENCE, locked
 from ...results import check_results_path, code_digest, command, scratch_folder, stamp, write_results
 from ...tables import Row, Tables
 from .summary import summarise, with_costs_apart
-from .training import Run
+from .training import TaskRun
 
 SAME_RUN = ("task", "arm", "rate", "seed")
 
@@ -31,7 +31,7 @@ class Record:
         except (ValueError, KeyError, TypeError):
             raise ValueError(f"{self.path} was not written by norn bench tasks; choose another --json") from None
 
-    def lacking(self, runs: list[Run]) -> list[Run]:
+    def lacking(self, runs: list[TaskRun]) -> list[TaskRun]:
         """Refuses runs that would stand in one table with others that were trained differently."""
         labels = [run.label for run in runs]
         for label, done in product(labels, self.runs):

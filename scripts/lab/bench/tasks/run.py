@@ -15,7 +15,7 @@ from .invariants import measure_invariants
 from .plots import plot
 from .protocol import compare
 from .record import Record
-from .settings import Plan, plan_for
+from .settings import TaskPlan, plan_for
 from .speed import time_kernels, time_steps
 
 
@@ -41,7 +41,7 @@ def run(
 
 
 def run_plans(
-    plans: dict[str, Plan],
+    plans: dict[str, TaskPlan],
     arms: list[Arm] | None,
     seeds: int,
     measure: Callable[[torch.device], Tables],

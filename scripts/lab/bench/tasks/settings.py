@@ -35,7 +35,7 @@ class Shape(NamedTuple):
         }
 
 
-class Plan(NamedTuple):
+class TaskPlan(NamedTuple):
     task: Task
     shape: Shape
     steps: int
@@ -56,30 +56,30 @@ COPYING = SYNTHETIC._replace(memory_layers=(0, 1), matrix_heads=(2, 32, 64), hrr
 INDUCTION = Induction(trained_sizes=(64, 128, 256), tested_sizes=(64, 128, 256))
 LENGTH = Induction(trained_sizes=(64,), tested_sizes=(64, 128, 256, 512))
 
-QUICK = {
-    "recall": Plan(Recall(32, 128), QUARTER, 200, 8, arms=tuple(ARMS)),
-    "induction": Plan(INDUCTION, QUARTER, 120, 6, test_rows=64),
-    "length": Plan(LENGTH, QUARTER, 160, 8, test_rows=64),
-    "copy": Plan(SelectiveCopy(4), QUARTER_COPYING, 200, 32, rates=(2e-3, 4e-3)),
-    "spaced-copy": Plan(SelectiveCopy(4, evenly_spaced=True), QUARTER_COPYING, 120, 32, rates=(2e-3, 4e-3)),
-    "characters": Plan(Characters(64), QUARTER._replace(memory_layers=(1,)), 200, 8, test_rows=256),
+QUICK_TASKS = {
+    "recall": TaskPlan(Recall(32, 128), QUARTER, 200, 8, arms=tuple(ARMS)),
+    "induction": TaskPlan(INDUCTION, QUARTER, 120, 6, test_rows=64),
+    "length": TaskPlan(LENGTH, QUARTER, 160, 8, test_rows=64),
+    "copy": TaskPlan(SelectiveCopy(4), QUARTER_COPYING, 200, 32, rates=(2e-3, 4e-3)),
+    "spaced-copy": TaskPlan(SelectiveCopy(4, evenly_spaced=True), QUARTER_COPYING, 120, 32, rates=(2e-3, 4e-3)),
+    "characters": TaskPlan(Characters(64), QUARTER._replace(memory_layers=(1,)), 200, 8, test_rows=256),
 }
-SMALL = {
-    "recall": Plan(Recall(128, 512), SYNTHETIC, 500, 8, rates=(3e-3, 6e-3), arms=tuple(ARMS)),
-    "induction": Plan(INDUCTION, SYNTHETIC, 200, 8),
-    "length": Plan(LENGTH, SYNTHETIC, 200, 8),
-    "copy": Plan(SelectiveCopy(16), COPYING, 4000, 16, rates=(1.5e-3, 3e-3)),
-    "spaced-copy": Plan(SelectiveCopy(16, evenly_spaced=True), COPYING, 1000, 16, rates=(1.5e-3, 3e-3)),
-    "characters": Plan(Characters(256), SMALL_LANGUAGE, 600, 4, rates=(3e-3, 6e-3)),
+SMALL_TASKS = {
+    "recall": TaskPlan(Recall(128, 512), SYNTHETIC, 500, 8, rates=(3e-3, 6e-3), arms=tuple(ARMS)),
+    "induction": TaskPlan(INDUCTION, SYNTHETIC, 200, 8),
+    "length": TaskPlan(LENGTH, SYNTHETIC, 200, 8),
+    "copy": TaskPlan(SelectiveCopy(16), COPYING, 4000, 16, rates=(1.5e-3, 3e-3)),
+    "spaced-copy": TaskPlan(SelectiveCopy(16, evenly_spaced=True), COPYING, 1000, 16, rates=(1.5e-3, 3e-3)),
+    "characters": TaskPlan(Characters(256), SMALL_LANGUAGE, 600, 4, rates=(3e-3, 6e-3)),
 }
 _RECIPE: dict[str, Any] = {"rows": 64, "rates": (1e-3, 2e-3), "test_rows": 2048}
-PUBLISHED = {name: plan._replace(steps=20_000, **_RECIPE) for name, plan in SMALL.items()} | {
-    "characters": Plan(Characters(256), LANGUAGE, 12_000, **_RECIPE)
+PUBLISHED_TASKS = {name: plan._replace(steps=20_000, **_RECIPE) for name, plan in SMALL_TASKS.items()} | {
+    "characters": TaskPlan(Characters(256), LANGUAGE, 12_000, **_RECIPE)
 }
-SETTINGS = {"quick": QUICK, "small": SMALL, "published": PUBLISHED}
+SETTINGS = {"quick": QUICK_TASKS, "small": SMALL_TASKS, "published": PUBLISHED_TASKS}
 
 
-def plan_for(setting: str, name: str, sources: list[str]) -> Plan:
+def plan_for(setting: str, name: str, sources: list[str]) -> TaskPlan:
     """`sources` hold the character model's text."""
     plan = SETTINGS[setting][name]
     if sources and isinstance(plan.task, Characters):

@@ -21,7 +21,7 @@ from ...timing import now
 from .arms import Arm
 from .models import build, costs
 from .problems import Batch, Split
-from .settings import Plan
+from .settings import TaskPlan
 
 WARM_UP = 0.1  # of the steps
 CHECKS = 8  # on the validation set, evenly through a run
@@ -30,9 +30,9 @@ SCORED_TOKENS = 4096  # at a time
 DIVERGED = 1e6  # stands for a loss that is not finite, which JSON cannot hold
 
 
-class Run(NamedTuple):
+class TaskRun(NamedTuple):
     task: str
-    plan: Plan
+    plan: TaskPlan
     arm: Arm
     rate: float
     seed: int
@@ -52,7 +52,7 @@ class Run(NamedTuple):
         }
 
 
-def draw(plan: Plan, split: Split, rows: int, stream: object, size: int | None = None) -> Batch:
+def draw(plan: TaskPlan, split: Split, rows: int, stream: object, size: int | None = None) -> Batch:
     """Every arm meets the same sequences. Each split has seeds of its own; `size` defaults to a trained one."""
     seeded = random.Random(f"{split} {stream}")
     generator = torch.Generator().manual_seed(seeded.getrandbits(32))
@@ -77,7 +77,7 @@ def train_step(model: Any, optimizer: Any, batch: Batch) -> None:
 
 
 @torch.no_grad()
-def score(model: Any, plan: Plan, split: Split, rows: int, size: int) -> Row:
+def score(model: Any, plan: TaskPlan, split: Split, rows: int, size: int) -> Row:
     """The share of answers that are right, and their cross-entropy in bits."""
     ids, answers = draw(plan, split, rows, size, size)
     right, nats = [], []
@@ -90,7 +90,7 @@ def score(model: Any, plan: Plan, split: Split, rows: int, size: int) -> Row:
     return {"accuracy": round(torch.cat(right).float().mean().item(), 5), "bits": round(bits.item(), 5)}
 
 
-def train(run: Run, device: torch.device, folder: Path) -> Row:
+def train(run: TaskRun, device: torch.device, folder: Path) -> Row:
     """Goes on from its checkpoint in `folder`, if it left one."""
     plan, checkpoint = run.plan, folder / f"{digest(run.label)}.pt"
     model = build(run.arm, plan.shape, plan.task.vocabulary, run.seed).to(device)

@@ -57,10 +57,10 @@ def reasoning(
     from ..choices import names
 
     chosen = names("--groups", groups, GROUPS) if groups else GROUPS
-    from .asking import Asking
+    from .prompting import Prompting
     from .run import find_models, run
     from .suite import build_suite
 
-    asking = Asking(direct, max_tokens or (DIRECT_TOKENS if direct else WORKING_TOKENS), batch_size)
+    prompting = Prompting(direct, max_tokens or (DIRECT_TOKENS if direct else WORKING_TOKENS), batch_size)
     found = find_models(models, device, dtype, four_bit)
-    run(found, build_suite(seed, chosen, gsm8k, arc_easy), limit, asking, seed, json)
+    run(found, build_suite(seed, chosen, gsm8k, arc_easy), limit, prompting, seed, json)

@@ -22,7 +22,7 @@ MARKERS = (
 )
 
 
-class Question(NamedTuple):
+class Problem(NamedTuple):
     text: str
     answer: str
     form: Form = number
@@ -33,7 +33,7 @@ class Question(NamedTuple):
         return self.verifier(value) if self.verifier else value == self.form(self.answer)
 
 
-class Reply(NamedTuple):
+class ModelReply(NamedTuple):
     text: str
     cut_off: bool = False
 
@@ -49,7 +49,7 @@ def given_answer(reply: str, form: Form) -> str | None:
     return values.pop() if len(values) == 1 else None
 
 
-def grade(question: Question, reply: Reply) -> tuple[str | None, Verdict]:
+def grade(question: Problem, reply: ModelReply) -> tuple[str | None, Verdict]:
     if reply.cut_off:  # "12" may have been the start of "125"
         return None, "cut off"
     if (value := given_answer(reply.text, question.form)) is None:

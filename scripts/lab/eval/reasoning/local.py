@@ -15,8 +15,8 @@ from ....common.prompts import encode_chat, end_tokens, shared_length
 from ...record import digest
 from ...tables import Row
 from ..answers import empty_cache, generate, read
-from .asking import Asking, Replies
-from .grading import Reply
+from .grading import ModelReply
+from .prompting import Prompting, Replies
 
 DATE = "26 Jul 2024"  # some templates would write today's
 PLAIN_ATTENTION = ("llama", "qwen2", "qwen3")
@@ -44,18 +44,21 @@ class LocalModel:
         }
         del self.model  # before the next is loaded
 
-    def answer(self, questions: dict[str, str], asking: Asking) -> Replies:
+    def answer(self, questions: dict[str, str], prompting: Prompting) -> Replies:
         prompts = {
-            name: encode_chat(self.tokenizer, asking.messages(text), date_string=DATE, **asking.template_options)
+            name: encode_chat(self.tokenizer, prompting.messages(text), date_string=DATE, **prompting.template_options)
             for name, text in questions.items()
         }
         # Like lengths waste little on padding, and with the longest first a lack of memory shows at once.
         names = sorted(prompts, key=lambda name: -len(prompts[name]))
-        ordered, size = [prompts[name] for name in names], asking.batch_size
+        ordered, size = [prompts[name] for name in names], prompting.batch_size
         batches = [ordered[start : start + size] for start in range(0, len(ordered), size)]
         continue_all = _from_shared_start if _can_share(self.model.config) else _from_scratch
-        for name, ids in zip(names, continue_all(self.model, batches, asking.max_tokens), strict=True):
-            yield name, Reply(self.tokenizer.decode(ids, skip_special_tokens=True), len(ids) == asking.max_tokens)
+        for name, ids in zip(names, continue_all(self.model, batches, prompting.max_tokens), strict=True):
+            yield (
+                name,
+                ModelReply(self.tokenizer.decode(ids, skip_special_tokens=True), len(ids) == prompting.max_tokens),
+            )
 
 
 def _can_share(config: Any) -> bool:

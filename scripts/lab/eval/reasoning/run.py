@@ -8,12 +8,12 @@ from time import monotonic
 
 from ...record import Record, note, open_record
 from ...tables import Row
-from .asking import Answerer, Asking
-from .grading import Reply, grade
+from .grading import ModelReply, grade
 from .local import LocalModel
+from .prompting import Answerer, Prompting
 from .report import plot_reasoning, summarise
 from .server import ServedModel
-from .suite import Case
+from .suite import SuiteCase
 
 SECONDS_A_SAVE = 30
 
@@ -28,7 +28,7 @@ def find_models(sources: Sequence[str], device: str, dtype: str, four_bit: bool)
     return list(models.values())
 
 
-def graded(case: Case, reply: Reply) -> Row:
+def graded(case: SuiteCase, reply: ModelReply) -> Row:
     given, verdict = grade(case.question, reply)
     return {
         "case": case.name,
@@ -43,17 +43,17 @@ def graded(case: Case, reply: Reply) -> Row:
     }
 
 
-def regrade(record: Record, cases: dict[str, Case]) -> None:
+def regrade(record: Record, cases: dict[str, SuiteCase]) -> None:
     """Stored replies are judged afresh, so that the models in one file are all held to the same rules."""
     for readings in record.readings.values():
         for name in readings.keys() & cases.keys():
             (row,) = readings[name]
             if row["question"] != cases[name].question.text:
                 raise ValueError(f'{record.path} holds another question as "{name}"; choose another --json')
-            readings[name] = [graded(cases[name], Reply(row["reply"], row["verdict"] == "cut off"))]
+            readings[name] = [graded(cases[name], ModelReply(row["reply"], row["verdict"] == "cut off"))]
 
 
-def measure(model: Answerer, cases: Sequence[Case], asking: Asking, record: Record) -> None:
+def measure(model: Answerer, cases: Sequence[SuiteCase], prompting: Prompting, record: Record) -> None:
     lacking = {case.name: case for case in cases if record.lacking([model.name], case.name)}
     if not lacking:
         return
@@ -61,7 +61,7 @@ def measure(model: Answerer, cases: Sequence[Case], asking: Asking, record: Reco
     rows: dict[str, list[Row]] = {}
     saved_at = monotonic()
     try:
-        with closing(model.answer({name: case.question.text for name, case in lacking.items()}, asking)) as replies:
+        with closing(model.answer({name: case.question.text for name, case in lacking.items()}, prompting)) as replies:
             for name, reply in replies:
                 rows[name] = [graded(lacking[name], reply)]
                 if monotonic() - saved_at > SECONDS_A_SAVE:
@@ -73,18 +73,20 @@ def measure(model: Answerer, cases: Sequence[Case], asking: Asking, record: Reco
             record.add(model.name, rows)
 
 
-def run(models: list[Answerer], suite: list[Case], limit: int, asking: Asking, seed: int, path: Path | None) -> None:
+def run(
+    models: list[Answerer], suite: list[SuiteCase], limit: int, prompting: Prompting, seed: int, path: Path | None
+) -> None:
     settings = {
         "measure": "reasoning",
         "seed": seed,
-        "direct": asking.direct,
-        "max_tokens": asking.max_tokens,
-        "messages": asking.messages("{question}"),
+        "direct": prompting.direct,
+        "max_tokens": prompting.max_tokens,
+        "messages": prompting.messages("{question}"),
     }
     with open_record(path, settings, {}, summarise, plot_reasoning) as record:
         regrade(record, {case.name: case for case in suite})
         for model in models:
             with model.opened() as identity:
                 record.identify({model.name: identity})
-                measure(model, suite[:limit], asking, record)
+                measure(model, suite[:limit], prompting, record)
         record.save()

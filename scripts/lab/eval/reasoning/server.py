@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 import openai
 
 from ...tables import Row
-from .asking import Asking, Replies
-from .grading import Reply
+from .grading import ModelReply
+from .prompting import Prompting, Replies
 
 KEY_VARIABLE = "NORN_API_KEY"  # not OPENAI_API_KEY, which should not go to whatever address is given
 RETRIES = 4
@@ -39,10 +39,10 @@ class ServedModel:
         with self.client:
             yield {"address": self.url, "model": self.model}
 
-    def answer(self, questions: dict[str, str], asking: Asking) -> Replies:
-        pool = ThreadPoolExecutor(asking.batch_size)
+    def answer(self, questions: dict[str, str], prompting: Prompting) -> Replies:
+        pool = ThreadPoolExecutor(prompting.batch_size)
         try:
-            names = {pool.submit(self._ask, text, asking): name for name, text in questions.items()}
+            names = {pool.submit(self._ask, text, prompting): name for name, text in questions.items()}
             for done in as_completed(names):
                 yield names[done], done.result()
         finally:
@@ -55,16 +55,16 @@ class ServedModel:
             raise ValueError(f"{self.url} serves {len(served)} models, {served[:10]}; name one as {self.url}#NAME")
         return served[0]
 
-    def _ask(self, question: str, asking: Asking) -> Reply:
+    def _ask(self, question: str, prompting: Prompting) -> ModelReply:
         with self._explained():
             choice = self.client.chat.completions.create(
                 model=self.model,
-                messages=asking.messages(question),  # type: ignore[arg-type]
-                max_tokens=asking.max_tokens,
+                messages=prompting.messages(question),  # type: ignore[arg-type]
+                max_tokens=prompting.max_tokens,
                 temperature=0,
-                extra_body={"chat_template_kwargs": options} if (options := asking.template_options) else None,
+                extra_body={"chat_template_kwargs": options} if (options := prompting.template_options) else None,
             ).choices[0]
-            return Reply("".join(choice.message.content or ""), choice.finish_reason == "length")
+            return ModelReply("".join(choice.message.content or ""), choice.finish_reason == "length")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

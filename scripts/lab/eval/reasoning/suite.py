@@ -7,10 +7,10 @@ from typing import NamedTuple, TypeVar
 
 from . import GROUPS, QUESTIONS, gym, procedures, published, puzzles
 from .forms import IMPOSSIBLE
-from .grading import Question
+from .grading import Problem
 
 Item = TypeVar("Item")
-Task = Callable[[Random], Question | None]
+Task = Callable[[Random], Problem | None]
 
 TASKS: dict[str, tuple[Task, ...]] = {
     "graphs": (gym.star_path, gym.grid_path),
@@ -38,14 +38,14 @@ BALANCE: dict[Task, tuple[str | None, ...]] = {
 }
 
 
-class Case(NamedTuple):
+class SuiteCase(NamedTuple):
     name: str
     group: str
-    question: Question
+    question: Problem
     guessing: float  # what its task's best blind strategy scores here
 
 
-def build_suite(seed: int, groups: Sequence[str], gsm8k: str, arc_easy: str) -> list[Case]:
+def build_suite(seed: int, groups: Sequence[str], gsm8k: str, arc_easy: str) -> list[SuiteCase]:
     """Groups take turns, as do the tasks of a group, so the first N cases are an even sample for any N."""
     sources = {
         "word-problems": ("gsm8k", gsm8k, published.gsm8k_question),
@@ -67,14 +67,14 @@ def _share(total: int, takers: Sequence[Item], taker: Item) -> int:
     return len(range(takers.index(taker), total, len(takers)))
 
 
-def _interleave(lists: Iterable[list[Case]]) -> list[Case]:
+def _interleave(lists: Iterable[list[SuiteCase]]) -> list[SuiteCase]:
     return [case for turn in zip_longest(*lists) for case in turn if case]
 
 
-def _generate(task: Task, seed: int, count: int) -> list[Question]:
+def _generate(task: Task, seed: int, count: int) -> list[Problem]:
     rng = Random(f"{seed} {task.__name__}")  # Random takes a string's SHA-512, not its hash()
     turns = BALANCE.get(task, (None,))
-    questions: dict[str, Question] = {}
+    questions: dict[str, Problem] = {}
     while len(questions) < count:
         question = task(rng)
         if question and (question.answer if question.answer in turns else None) == turns[len(questions) % len(turns)]:
@@ -82,9 +82,9 @@ def _generate(task: Task, seed: int, count: int) -> list[Question]:
     return list(questions.values())
 
 
-def _cases(group: str, task: str, questions: list[Question]) -> list[Case]:
+def _cases(group: str, task: str, questions: list[Problem]) -> list[SuiteCase]:
     """The blind strategies are one answer to every question, and a random one of the listed options."""
     values = dict.fromkeys(value for question in questions if (value := question.form(question.answer)))
     constants = ([float(question.accepts(value)) for question in questions] for value in values)
     best = max(*constants, [question.chance for question in questions], key=sum)
-    return [Case(f"{task} {index}", group, question, best[index]) for index, question in enumerate(questions)]
+    return [SuiteCase(f"{task} {index}", group, question, best[index]) for index, question in enumerate(questions)]

@@ -34,9 +34,9 @@ def eval_vision(
         raise ValueError("there is nothing to ask about: give --data, --scenes or both")
     if ablate and not data:
         raise ValueError("--ablate needs held-out pictures in --data")
-    from ..arms import Loading
-    from .evaluation import Extras, run
+    from ..arms import ModelSource
+    from .evaluation import VisionControls, run
     from .exam import Exam
 
-    extras = Extras(far, distance, text or [], text_model, peer, ablate, sample)
-    run(Loading(model, None, device, dtype, four_bit), Exam(data, scenes, seed), extras, json)
+    controls = VisionControls(far, distance, text or [], text_model, peer, ablate, sample)
+    run(ModelSource(model, None, device, dtype, four_bit), Exam(data, scenes, seed), controls, json)

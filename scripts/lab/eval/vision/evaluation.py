@@ -12,19 +12,19 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from .....cache_norn import NornCache
 from .....vision_encoder import Projector
-from ....common.loading import load_norn, load_processor
 from ....common.prompts import IMAGE, encode_chat, encode_text, shared_length, text_part
+from ....common.source import load_norn, load_processor
 from ....engine.pictures import expand_placeholders
-from ....vision.alignment import Alignment, Standardised
+from ....vision.alignment import Alignment, StandardisedProjector
 from ....vision.examples import read_class_folders
 from ....vision.features import Features
 from ...record import Record, digest, files_digest, note, open_record
 from ...tables import Row
 from ..answers import generate
-from ..arms import Loading
+from ..arms import ModelSource
 from ..documents import Corpus, spread
 from ..scoring import ANSWER_TOKENS
-from .exam import Case, Exam, Question, plot, summarise, unrelated_question
+from .exam import Exam, PictureCase, PictureQuestion, plot, summarise, unrelated_question
 
 ABLATIONS: dict[str, dict[str, Any]] = {
     "stage one": {},
@@ -36,7 +36,7 @@ ABLATION_STEPS = 100
 SAVE_EVERY = 16  # cases
 
 
-class Extras(NamedTuple):
+class VisionControls(NamedTuple):
     far: int
     distance: int
     text: list[str]
@@ -46,43 +46,45 @@ class Extras(NamedTuple):
     sample: int
 
 
-def run(loading: Loading, exam: Exam, extras: Extras, path: Path | None) -> None:
-    how = loading.device, loading.dtype, loading.four_bit
-    processor = load_processor(loading.model, required=True)
-    model = load_norn(loading.model, *how).requires_grad_(False)
+def run(source: ModelSource, exam: Exam, controls: VisionControls, path: Path | None) -> None:
+    how = source.device, source.dtype, source.four_bit
+    processor = load_processor(source.model, required=True)
+    model = load_norn(source.model, *how).requires_grad_(False)
     cases = exam.photos + exam.scenes
     features = Features(model.model.vision, processor, [case.example for case in cases])
     settings = {
         "pictures": digest([file.stem for file in features.files[: len(exam.photos)]] + exam.concepts),
-        "text": extras.text,
+        "text": controls.text,
         "seed": exam.seed,
         "dtype": str(model.dtype).removeprefix("torch."),
-        "4bit": loading.four_bit,
+        "4bit": source.four_bit,
     }
     identities: dict[str, Row] = {"norn": {"weights_id": model.config.weights_id}}
-    if extras.ablate:
-        identities |= {arm: {"donor": model.config.donor, "data": str(extras.ablate)} for arm in ABLATIONS}
-    if extras.peer:
-        identities["peer"] = {"name": extras.peer, "files": files_digest(extras.peer)}
+    if controls.ablate:
+        identities |= {arm: {"donor": model.config.donor, "data": str(controls.ablate)} for arm in ABLATIONS}
+    if controls.peer:
+        identities["peer"] = {"name": controls.peer, "files": files_digest(controls.peer)}
     with open_record(path, settings, identities, summarise, plot) as record:
-        corpus = Corpus(processor.tokenizer, extras.text)
-        if extras.text_model and record.lacking(["norn"], "text"):
+        corpus = Corpus(processor.tokenizer, controls.text)
+        if controls.text_model and record.lacking(["norn"], "text"):
             ids = list(islice(corpus.tokens_from(0), model.config.sliding_window + 128))
-            record.add("norn", {"text": [_compare_logits(model, load_norn(extras.text_model, *how), ids)]})
-        sitting = Sitting(model, processor, cases, features, record)
-        sitting.answer("norn", model.model.vision.projector, asked=len(cases))
-        for index in range(min(extras.far, len(exam.photos))):
-            sitting.answer_far(index, list(islice(corpus.tokens_from(spread(index, exam.seed)), extras.distance)))
-        if extras.ablate:
-            sitting.ablate(extras.ablate, len(exam.photos), extras.sample, exam.seed)
-        if extras.peer:
-            _ask_peer(extras.peer, model, exam.photos[: extras.sample] + exam.scenes[: extras.sample], record)
+            record.add("norn", {"text": [_compare_logits(model, load_norn(controls.text_model, *how), ids)]})
+        evaluator = PictureEvaluator(model, processor, cases, features, record)
+        evaluator.answer("norn", model.model.vision.projector, asked=len(cases))
+        for index in range(min(controls.far, len(exam.photos))):
+            evaluator.answer_far(index, list(islice(corpus.tokens_from(spread(index, exam.seed)), controls.distance)))
+        if controls.ablate:
+            evaluator.ablate(controls.ablate, len(exam.photos), controls.sample, exam.seed)
+        if controls.peer:
+            _ask_peer(controls.peer, model, exam.photos[: controls.sample] + exam.scenes[: controls.sample], record)
 
 
-class Sitting:
+class PictureEvaluator:
     """Norn's part. A picture is read once, and each question continues from a copy of that state."""
 
-    def __init__(self, model: Any, processor: Any, cases: list[Case], features: Features, record: Record) -> None:
+    def __init__(
+        self, model: Any, processor: Any, cases: list[PictureCase], features: Features, record: Record
+    ) -> None:
         self.model, self.processor, self.cases, self.features, self.record = model, processor, cases, features, record
         self.tokenizer = processor.tokenizer
         one, other = (self._encode(IMAGE, text_part(letter)) for letter in "AB")
@@ -131,14 +133,14 @@ class Sitting:
         features = Features(self.model.model.vision, self.processor, examples)
         for arm in self.record.lacking(list(ABLATIONS), self.cases[photos - 1].name):
             torch.manual_seed(seed)
-            projector = Standardised(Projector(self.model.config), features)
+            projector = StandardisedProjector(Projector(self.model.config), features)
             alignment = Alignment(self.model, self.tokenizer, examples, features, **ABLATIONS[arm])
             alignment.train(projector, ABLATION_STEPS, seed)
             self.answer(arm, projector, asked, photos, **ABLATIONS[arm])
 
     @torch.no_grad()
     def _tokens(self, projector: Any, index: int) -> Tensor:
-        dtype = torch.float32 if isinstance(projector, Standardised) else self.model.dtype
+        dtype = torch.float32 if isinstance(projector, StandardisedProjector) else self.model.dtype
         return projector(self.features[[index]].to(dtype))
 
     @torch.no_grad()
@@ -148,11 +150,11 @@ class Sitting:
         embeds[pictured] = tokens[0].to(embeds)
         return self.model(inputs_embeds=embeds, pictured=pictured, use_cache=True, logits_to_keep=1).cache
 
-    def _ask(self, cache: NornCache, questions: list[Question]) -> list[Row]:
+    def _ask(self, cache: NornCache, questions: list[PictureQuestion]) -> list[Row]:
         prompts = [self._encode(IMAGE, text_part(question.text))[len(self.head) :] for question in questions]
         return self._mark(questions, cache, prompts)
 
-    def _mark(self, questions: list[Question], cache: NornCache, prompts: list[list[int]]) -> list[Row]:
+    def _mark(self, questions: list[PictureQuestion], cache: NornCache, prompts: list[list[int]]) -> list[Row]:
         replies = (self.tokenizer.decode(ids, skip_special_tokens=True) for ids in generate(self.model, cache, prompts))
         return [question.mark(reply) for question, reply in zip(questions, replies, strict=True)]
 
@@ -167,7 +169,7 @@ def _compare_logits(model: Any, text_model: Any, ids: list[int]) -> Row:
     return {"tokens": len(ids), "logits equal": torch.equal(ours, theirs)}
 
 
-def _ask_peer(name: str, like: Any, cases: list[Case], record: Record) -> None:
+def _ask_peer(name: str, like: Any, cases: list[PictureCase], record: Record) -> None:
     if not (cases := [case for case in cases if record.lacking(["peer"], case.name)]):
         return
     note(f"Asking {name}")

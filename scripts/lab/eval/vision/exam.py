@@ -18,7 +18,7 @@ from ..scoring import words
 ASKED = tomllib.loads(Path(__file__).with_name("exam.toml").read_text(encoding="utf-8"))
 
 
-class Question(NamedTuple):
+class PictureQuestion(NamedTuple):
     measure: str
     text: str
     answer: str | Box
@@ -30,10 +30,10 @@ class Question(NamedTuple):
         return {"measure": self.measure, "question": self.text, "answer": self.answer, "reply": reply, "choice": choice}
 
 
-class Case(NamedTuple):
+class PictureCase(NamedTuple):
     name: str
     example: Example
-    questions: list[Question]
+    questions: list[PictureQuestion]
 
 
 class Exam:
@@ -42,23 +42,23 @@ class Exam:
         examples = read_class_folders(folder) if folder else []
         classes = [list(group) for _, group in groupby(examples, lambda example: example.concept)]
         self.concepts = [str(group[0].concept) for group in classes]
-        self.photos: list[Case] = []  # the classes take turns, so that the first few are a fair sample
+        self.photos: list[PictureCase] = []  # the classes take turns, so that the first few are a fair sample
         for turn, row in enumerate(zip_longest(*classes)):
             for kind, example in enumerate(row):
                 if example is not None:
                     asked = {"named": ASKED["named"][0], "reworded": _in_turn(ASKED["reworded"], turn + kind)}
-                    questions = [Question(*pair, self.concepts[kind], self.concepts) for pair in asked.items()]
-                    self.photos.append(Case(f"photo {len(self.photos):05}", example, questions))
-        self.scenes: list[Case] = []
+                    questions = [PictureQuestion(*pair, self.concepts[kind], self.concepts) for pair in asked.items()]
+                    self.photos.append(PictureCase(f"photo {len(self.photos):05}", example, questions))
+        self.scenes: list[PictureCase] = []
         for number, scene in enumerate(draw_scenes(scenes, f"evaluation {seed}")):
             options: dict[str, Any] = {"colour": list(COLOURS), "shape": SHAPES, "side": SIDES, "box": ()}
-            questions = [Question(m, _in_turn(ASKED[m], number), getattr(scene, m), options[m]) for m in options]
-            self.scenes.append(Case(f"scene {number:05}", from_scene(scene), questions))
+            questions = [PictureQuestion(m, _in_turn(ASKED[m], number), getattr(scene, m), options[m]) for m in options]
+            self.scenes.append(PictureCase(f"scene {number:05}", from_scene(scene), questions))
 
 
-def unrelated_question(number: int) -> Question:
+def unrelated_question(number: int) -> PictureQuestion:
     text, answer = _in_turn(list(ASKED["unrelated"].items()), number)
-    return Question("unrelated", text, answer, [answer])
+    return PictureQuestion("unrelated", text, answer, [answer])
 
 
 def first_named(reply: str, options: Sequence[str]) -> str | None:

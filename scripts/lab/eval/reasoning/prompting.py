@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ....common.prompts import Message
 from ...tables import Row
-from .grading import Reply
+from .grading import ModelReply
 
 WORKING = 'Work the problem out. Then end with a line that holds "Answer:" and the answer alone.'
 DIRECT = 'Reply to each question with "Answer:" and the answer alone.'
@@ -20,10 +20,10 @@ EXAMPLES = (
     ("A spider sits on a wall. A fly joins it. How many legs are on the wall?", "Answer: 14"),
 )
 
-Replies = Generator[tuple[str, Reply], None, None]
+Replies = Generator[tuple[str, ModelReply], None, None]
 
 
-class Asking(NamedTuple):
+class Prompting(NamedTuple):
     direct: bool
     max_tokens: int
     batch_size: int
@@ -46,5 +46,5 @@ class Answerer(Protocol):
     def opened(self) -> AbstractContextManager[Row]:
         """It can answer inside the block, which gets what its replies depend on."""
 
-    def answer(self, questions: dict[str, str], asking: Asking) -> Replies:
+    def answer(self, questions: dict[str, str], prompting: Prompting) -> Replies:
         """Each question's name with its reply, in any order."""
