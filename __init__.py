@@ -19,6 +19,9 @@ _NAMES = {
     "modeling_norn": ("MEMORIES", "NornForCausalLM", "NornForSequenceClassification", "NornModel"),
     "titans_hrr_layer": ("TitansHRR", "titans_hrr"),
     "scripts.common.prompts": ("encode_chat",),
+    "scripts.lab.bench.tasks.arms": ("ARMS", "Arm"),
+    "scripts.lab.bench.tasks.protocol": ("compare_memories",),
+    "scripts.lab.bench.tasks.settings": ("QUICK_TASKS",),
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}
 __all__ = list(_MODULES)

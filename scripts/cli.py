@@ -5,7 +5,7 @@ import typer
 from . import chat, convert, inspection, push, serve, train, vision
 from .chat import duet
 from .common.process import run_program
-from .lab import bench, eval, plot
+from .lab import bench, eval, redraw
 from .lab.eval.vision import eval_vision
 
 app = typer.Typer(
@@ -21,7 +21,7 @@ app.command()(push.push)
 app.command()(serve.serve)
 app.command()(inspection.inspect)
 app.command()(duet.duet)
-app.command()(plot.plot)
+app.command()(redraw.plot)
 app.add_typer(train.app, name="train")
 app.add_typer(eval.app, name="eval")
 app.add_typer(bench.app, name="bench")

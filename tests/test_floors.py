@@ -49,7 +49,7 @@ def test_the_model_needs_only_torch_and_transformers():
     assert "torch" in needed and needed <= allowed
 
 
-@pytest.mark.parametrize("depth", [2, 3, 9])
+@pytest.mark.parametrize("depth", [2, 3, 4, 9])
 def test_no_package_or_module_imports_in_a_circle(depth):
     """A package's own `__init__` holds its commands, which load the rest late; at full depth it is left out."""
     graph = {}

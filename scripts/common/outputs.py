@@ -3,7 +3,6 @@
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 from ...files_norn import staged_file
 
@@ -35,12 +34,6 @@ def check_weights_output(path: Path | None, model: Path, overwrite: bool) -> Non
     if path.resolve() == model.resolve():
         raise ValueError(f"--save-weights {path} is the name of the model's folder; choose another")
     check_output(path, overwrite, WEIGHTS_MARK)
-
-
-def save_figure(figure: Any, path: Path, dpi: int = 100) -> None:
-    check_output(path, overwrite=True, mark=ANY_PLOT_MARK)
-    with staged_file(path) as partial:
-        figure.savefig(partial, dpi=dpi, metadata={"Author": "Norn"})
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,21 +1,17 @@
 """Fits a donor's added weights, with progress shown and a checkpoint after every layer."""
 
-import hashlib
 import itertools
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from rich.console import Console
 from rich.progress import Progress as Bars
-from safetensors import safe_open
-from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from ...cache_norn import write_tensors
 from ...configuration_norn import NornConfig
 from ..common.devices import pick_device, pick_dtype
+from ..common.jobs import Checkpoint, digest
 from ..common.loading import load_model, speed_up
 from .added import AddedWeights
 from .donor import Donor
@@ -37,7 +33,7 @@ class FitOptions(NamedTuple):
     four_bit: bool
 
 
-def fit(donor: Donor, config: NornConfig, tokenizer: Any, fitting: FitOptions, checkpoint: Path) -> AddedWeights:
+def fit(donor: Donor, config: NornConfig, tokenizer: Any, fitting: FitOptions, resume_file: Path) -> AddedWeights:
     """Dividing the slots sets the config's `slot_shares`."""
     device, console = pick_device(fitting.device), Console(stderr=True)
     dtype = torch.bfloat16 if pick_dtype(fitting.dtype, device) == torch.bfloat16 else torch.float32
@@ -47,13 +43,12 @@ def fit(donor: Donor, config: NornConfig, tokenizer: Any, fitting: FitOptions, c
     length = max(length, config.sliding_window + 128)
     sequences = -(-fitting.tokens // length)
     texts = read_texts(fitting.texts, length)
-    # A checkpoint serves only the job that wrote it.
     settings = [config.to_dict(), donor.digest, texts, fitting.tokens, divided, fitting.seed, str(dtype)]
-    job = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+    checkpoint = Checkpoint(resume_file, digest(settings))
 
     with Bars(console=console, speed_estimate_period=3600) as bars:
-        if resumed := _load_checkpoint(checkpoint, job):
-            input_ids, state = resumed
+        if resumed := checkpoint.load():
+            input_ids, state = resumed.pop("input_ids"), FitState(**resumed)
             console.print(f"Resuming after step {state.steps_done}")
         else:
             technical = library_texts()[: -(-len(texts) // 4) or sequences // 3 + 1]  # code looks back most
@@ -63,7 +58,7 @@ def fit(donor: Donor, config: NornConfig, tokenizer: Any, fitting: FitOptions, c
         fitter.apply_shares(state)
         task = bars.add_task("Fitting layers", total=fitter.steps, completed=state.steps_done)
         for reached in itertools.chain([] if resumed else [state], fitter.run(state)):
-            _save_checkpoint(checkpoint, job, input_ids, reached)
+            checkpoint.save({"input_ids": input_ids, **vars(reached)})
             bars.update(task, completed=reached.steps_done)
             if reached.steps_done and not console.is_terminal:
                 left = bars.tasks[task].time_remaining
@@ -95,20 +90,3 @@ def _load_writer(donor: Donor, fitting: FitOptions) -> Any:
     return AutoModelForCausalLM.from_pretrained(
         donor.folder, dtype=pick_dtype(dtype, device), device_map="auto", max_memory=room
     )
-
-
-def _save_checkpoint(path: Path, job: str, input_ids: Tensor, state: FitState) -> None:
-    notes = {"job": job, "progress": json.dumps([state.steps_done, state.needs, state.explained])}
-    write_tensors(path, {"input_ids": input_ids} | state.scratch | state.added, notes)
-
-
-def _load_checkpoint(path: Path, job: str) -> tuple[Tensor, FitState] | None:
-    if not path.exists():
-        return None
-    with safe_open(path, "pt") as file:
-        if (notes := file.metadata() or {}).get("job") != job:
-            return None
-        tensors = {name: tensor.clone() for name, tensor in file.get_tensors().items()}
-    input_ids, (steps_done, needs, explained) = tensors.pop("input_ids"), json.loads(notes["progress"])
-    added = {name: tensors.pop(name) for name in list(tensors) if name.startswith("model.")}
-    return input_ids, FitState(steps_done, needs, explained, added, tensors)

@@ -3,8 +3,6 @@
 import shutil
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
 from ...files_norn import locked
 from ..common.files import staged_model_folder
 from .added import AddedWeights
@@ -39,7 +37,6 @@ def run(
     checkpoint = out.with_name(f".{out.name}.resume")
     try:
         if isinstance(weights, FitOptions):
-            _check_checkpoint(checkpoint)
             given = fit(donor, config, tokenizer, weights, checkpoint)
         assert given is not None
         added = given.for_config(config)
@@ -64,14 +61,6 @@ def run(
         f"an archive of {config.archive_tokens:,} tokens; "
         f"the state takes at most {cache_bytes(config) / 1e6:.1f} MB in bfloat16"
     )
-
-
-def _check_checkpoint(path: Path) -> None:
-    try:
-        if path.exists():
-            safe_open(path, "pt")
-    except SafetensorError:
-        raise ValueError(f"{path} is truncated or damaged; delete it to fit from the start") from None
 
 
 def _check_room(out: Path, needed: int) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from math import sqrt
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,12 @@ def bootstrap(statistic: Callable[..., Any], field: str, *arms: Sequence[Row]) -
     if interval is None:
         return None
     return _estimate(value, *interval) if len(cases) > 1 and np.isfinite(interval).all() else _estimate(value)
+
+
+def median_and_range(values: Sequence[float]) -> Estimate:
+    """For a few seeds, which are too few for an interval. One value has no range."""
+    ends = {"low": min(values), "high": max(values)} if len(values) > 1 else {}
+    return {name: round(value, 4) for name, value in {"value": median(values), **ends}.items()}
 
 
 def _units(rows: Sequence[Row]) -> np.ndarray:

@@ -52,3 +52,17 @@ def summary(samples: list[float]) -> dict[str, Any]:
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     return ((actual.float() - expected.float()).norm() / expected.float().norm()).item()
+
+
+def saved_bytes(work: Callable[[], object]) -> int:
+    """What `work` keeps for the backward pass."""
+    storages = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        outputs = work()  # held, so that no address is used twice
+    del outputs
+    return sum(storages.values())

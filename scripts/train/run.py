@@ -1,8 +1,6 @@
 """One training run on Trainer: segments with the cache carried, checkpoints, resuming, and the finished folder."""
 
 import atexit
-import hashlib
-import json
 import shutil
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -20,6 +18,7 @@ from ...cache_norn import NornCache
 from ...contents_norn import CARD
 from ..common.devices import pick_device, pick_dtype
 from ..common.files import claimed_model_folder, staged_model_folder
+from ..common.jobs import digest
 from .muon import UnitaryMuon
 
 COMPLETE = "complete"  # a file that marks a checkpoint as wholly written
@@ -113,7 +112,7 @@ class TrainingRun:
 
     def folder_for(self, *job: object) -> Path:
         """A scratch folder that only the same job finds again."""
-        return self.scratch / hashlib.sha256(json.dumps(job).encode()).hexdigest()[:12]
+        return self.scratch / digest(job)
 
     def train(self, model: Any, dataset: Any, job: object, make_trainer: Callable[..., Any] = SegmentTrainer) -> Any:
         if not len(dataset):

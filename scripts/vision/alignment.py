@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..common.prompts import encode_text
+from ..common.schedules import triangle_schedule
 from .examples import Example
 from .features import Features
 
@@ -112,9 +113,12 @@ class Alignment:
         return (tokens.norm(dim=-1) - self.text_norm).square().mean()
 
     def train(self, projector: nn.Module, steps: int, seed: int) -> None:
-        rng, optimiser = random.Random(seed), torch.optim.AdamW(projector.parameters(), betas=(0.9, 0.95), fused=True)
-        for step in range(steps if self.usable else 0):
-            optimiser.param_groups[0]["lr"] = RATE * min((step + 1) / 20, 1 - step / steps)
+        if not (steps and self.usable):
+            return
+        optimizer = torch.optim.AdamW(projector.parameters(), RATE, betas=(0.9, 0.95), fused=True)
+        rng, schedule = random.Random(seed), triangle_schedule(optimizer, warm_up=20, steps=steps)
+        for _ in range(steps):
             self.loss(projector, rng).backward()
-            optimiser.step()
-            optimiser.zero_grad()
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()

@@ -130,7 +130,7 @@ def test_another_model_is_not_taken_for_the_donor(folders, tiny_donor_folder):
 
 def test_a_file_of_other_results_is_left_alone(folders, tmp_path):
     (path := tmp_path / "notes.json").write_text("[1, 2]")
-    with pytest.raises(FileExistsError, match="something other than this model's timings"):
+    with pytest.raises(FileExistsError, match="not written by norn bench model"):
         norn_bench("model", *folders, "--json", path)
     assert path.read_text() == "[1, 2]"
 

@@ -8,13 +8,12 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from norn import compare_memories
 from norn.scripts.cli import app
 from norn.scripts.lab.bench.tasks import TRAINED, speed, training
 from norn.scripts.lab.bench.tasks.arms import ARMS, Arm
 from norn.scripts.lab.bench.tasks.models import build, costs
 from norn.scripts.lab.bench.tasks.problems import Characters
-from norn.scripts.lab.bench.tasks.protocol import compare
-from norn.scripts.lab.bench.tasks.record import Record
 from norn.scripts.lab.bench.tasks.settings import QUARTER, QUICK_TASKS, SETTINGS, SMALL_TASKS
 from norn.scripts.lab.bench.tasks.summary import COSTS, TIMES, summarise
 from norn.scripts.lab.bench.tasks.training import TaskRun, draw, train
@@ -139,22 +138,20 @@ def test_an_arm_s_row_is_the_median_at_the_rate_that_validation_chose():
 
 
 def test_the_manual_s_example_runs(tmp_path, monkeypatch, capsys):
-    page = (Path(__file__).parents[2] / "docs/tasks.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/research.md").read_text(encoding="utf-8")
+    section = page.partition("# Comparing memories\n")[2]
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(QUICK_TASKS, "recall", BRIEF._replace(steps=1, rates=(0.01,)))
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1].replace("seeds=3", "seeds=1"), {})
+    exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1].replace("seeds=3", "seeds=1"), {})
     assert "'arm': 'delta-wide'" in capsys.readouterr().out
 
 
 def test_an_arm_can_bring_its_optimizer(tmp_path):
-    record, arms = (
-        Record(tmp_path / "out.json"),
-        [Arm("frozen", {}, lambda model, rate: torch.optim.SGD(model.parameters(), 0))],
-    )
-    compare({"recall": BRIEF._replace(rates=(0.01,))}, arms, 1, record, CPU)
-    assert len({check["bits"] for check in record.runs[0]["validation"]}) == 1
+    path, frozen = tmp_path / "out.json", Arm("frozen", {}, lambda model, rate: torch.optim.SGD(model.parameters(), 0))
+    compare_memories({"recall": BRIEF._replace(rates=(0.01,))}, [frozen], seeds=1, path=path)
+    assert len({check["bits"] for check in json.loads(path.read_text())["runs"][0]["validation"]}) == 1
     with pytest.raises(ValueError, match="another arm named frozen"):
-        compare({"recall": BRIEF}, [Arm("frozen", {})], 1, record, CPU)
+        compare_memories({"recall": BRIEF}, [Arm("frozen", {})], seeds=1, path=path)
 
 
 def test_the_command_writes_a_file_and_a_plot_and_adds_to_them(tmp_path, monkeypatch):
@@ -196,6 +193,6 @@ def test_steps_are_timed_against_the_transformer(monkeypatch):
 def test_bad_input_is_refused_before_any_training(arguments, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "short.txt").write_text("Too short.")
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, FileExistsError), match=message):
         bench(*arguments)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["Too short."]

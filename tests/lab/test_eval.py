@@ -169,7 +169,7 @@ def test_impossible_requests_are_refused(run, tmp_path, command, message):
 
 def test_a_file_of_another_kind_is_not_overwritten(run, world, tmp_path):
     shutil.copy(world / "norn" / "config.json", tmp_path / "out.json")
-    with pytest.raises(ValueError, match="was not written by norn eval"):
+    with pytest.raises(FileExistsError, match="was not written by norn eval"):
         run(RECALL)
     assert (tmp_path / "out.json").read_text() == (world / "norn" / "config.json").read_text()
 

@@ -12,11 +12,11 @@ import networkx as nx
 import pytest
 import sympy
 
+from norn.scripts.common.jobs import digest
 from norn.scripts.lab.eval.reasoning import GROUPS, forms, gym, published
 from norn.scripts.lab.eval.reasoning.grading import ModelReply, Problem, grade
 from norn.scripts.lab.eval.reasoning.prompting import Prompting
 from norn.scripts.lab.eval.reasoning.suite import TASKS, build_suite
-from norn.scripts.lab.record import digest
 
 ARC = {
     "question": "Which?",

@@ -8,12 +8,14 @@ import tiny
 from typer.testing import CliRunner
 
 from norn.scripts.cli import app
-from norn.scripts.lab import record, results
+from norn.scripts.lab import provenance
+from norn.scripts.lab.eval import results
+from norn.scripts.lab.results import open_results
 from norn.scripts.lab.tables import accuracy, bootstrap
 
 
 def opened(path):
-    return record.open_record(path, {}, {"norn": {}}, lambda rows: {}, lambda tables, path: None)
+    return results.open_arm_results(path, {}, {"norn": {}}, lambda rows: {}, lambda tables, path: None)
 
 
 @pytest.mark.parametrize("command", ["kernel", "memory", "serve model text", "commands model text", "model name"])
@@ -26,10 +28,11 @@ def test_no_bench_replaces_another_programs_file(command, tmp_path):
 
 def test_a_bench_replaces_its_own_results_and_no_other_commands(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["norn", "bench", "kernel", "--rounds", "1"])
-    results.write_results(path := tmp_path / "out.json", {})
-    with results.claimed_results(path):
+    with open_results(path := tmp_path / "out.json") as written:
+        written.write({})
+    with open_results(path):
         monkeypatch.setattr(sys, "argv", ["norn", "bench", "memory"])
-    with pytest.raises(FileExistsError), results.claimed_results(path):
+    with pytest.raises(FileExistsError), open_results(path):
         pass
 
 
@@ -46,25 +49,25 @@ def test_two_evaluations_cannot_share_a_file(tmp_path):
 
 
 def test_each_reading_keeps_its_stamp_and_other_code_measures_again(tmp_path, monkeypatch):
-    path, stamp = tmp_path / "out.json", results.stamp()
+    path, stamp = tmp_path / "out.json", provenance.stamp()
     for day in ("Monday", "Tuesday"):
-        monkeypatch.setattr(record, "stamp", lambda day=day: stamp | {"date": day})
+        monkeypatch.setattr(results, "stamp", lambda day=day: stamp | {"date": day})
         with opened(path) as held:
             held.add("norn", {f"read on {day}": []})
     stamps = {group["stamp"]["date"]: group["readings"] for group in json.loads(path.read_text())["stamps"]}
     assert stamps == {day: {"norn": [f"read on {day}"]} for day in ("Monday", "Tuesday")}
-    monkeypatch.setattr(record, "code_digest", lambda: "edited")
+    monkeypatch.setattr(results, "code_digest", lambda: "edited")
     with opened(path) as held:
         assert held.lacking(["norn"], "read on Monday")
 
 
 def test_a_donor_changed_in_place_is_another_donor(tmp_path):
-    before = record.files_digest(str(tiny.save(tiny.donor(), tmp_path)))
+    before = provenance.files_digest(str(tiny.save(tiny.donor(), tmp_path)))
     (tmp_path / "notes.txt").touch()
     assert (
-        record.files_digest(str(tmp_path))
+        provenance.files_digest(str(tmp_path))
         == before
-        != record.files_digest(str(tiny.save(tiny.donor(seed=1), tmp_path)))
+        != provenance.files_digest(str(tiny.save(tiny.donor(seed=1), tmp_path)))
     )
 
 

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from norn.scripts.cli import app
 from norn.scripts.common.loading import load_config
-from norn.scripts.convert import run
+from norn.scripts.convert import fitting
 
 
 def convert(donor, out, *more):
@@ -46,6 +46,6 @@ def test_what_would_fail_later_is_refused_before_the_fit(
 ):
     donor = shutil.copytree(tiny_donor_folder, tmp_path / "donor")
     (tmp_path / name).write_text(content)
-    monkeypatch.delattr(run, "fit")
+    monkeypatch.delattr(fitting, "build_calibration")
     with pytest.raises(ValueError, match=message):
         convert(donor, tmp_path / "out")

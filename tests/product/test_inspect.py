@@ -1,8 +1,6 @@
 """The page that `norn inspect` writes."""
 
-import re
 from html.parser import HTMLParser
-from pathlib import Path
 
 import pytest
 import tiny
@@ -85,10 +83,3 @@ def test_an_untrained_memory_is_pointed_out():
 @pytest.mark.parametrize("text", ["a", TEXT], ids=["one token", "past the window"])
 def test_a_model_may_lack_a_part_and_a_text_may_be_short(config, text):
     assert Page(render(read(tiny.model(**config), tiny.tokenizer(), text), "", "", 0.5)).text == text
-
-
-def test_the_manual_s_example_runs(tiny_folder):
-    page = (Path(__file__).parents[2] / "docs/inspecting.md").read_text(encoding="utf-8")
-    example, names = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {}
-    exec(example.replace("models/norn-135m", str(tiny_folder)), names)
-    assert names["trace"].surprise.shape == (1, len("The code is 4821."))

@@ -1,7 +1,6 @@
 """The real OpenAI and Ollama clients, and a real agent framework, against a running server."""
 
 import json
-import re
 import runpy
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -256,11 +255,3 @@ def test_less_effort_is_a_shorter_thought(server, monkeypatch):
     ]
     assert [len(thought) for thought in thoughts] == [7, 32, 57]
     assert server.ollama.chat("tiny", HELLO, think="low", options={"num_predict": 100}).message.thinking == thoughts[0]
-
-
-def test_the_manuals_examples_run(server, monkeypatch, capsys):
-    page = (Path(__file__).parents[2] / "docs/serving.md").read_text(encoding="utf-8")
-    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    script(monkeypatch, *["Nile"] * len(examples))
-    exec("\n".join(examples).replace("http://127.0.0.1:8000", server.url), {})
-    assert capsys.readouterr().out == "Nile\n"

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ....titans_hrr_layer import HRRMemory
+from ...common.schedules import triangle_schedule
 
 HALF_LIVES = (2, 16)  # of the first and the last head, in windows: the window already holds what is more recent
 LEARNING_RATE = 0.07  # as a share of each tensor's typical entry
@@ -42,7 +43,7 @@ def fit_memory(memory: Any, x: Tensor, gap: Tensor, weight: Tensor, fade_in: Ten
         {"params": [parameter], "lr": LEARNING_RATE * _typical_entry(parameter)} for parameter in memory.parameters()
     ]
     optimizer = torch.optim.Adam(groups, betas=(0.8, 0.95), eps=1e-12)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 4, 1 - step / (steps + 1)))
+    schedule = triangle_schedule(optimizer, warm_up=4, steps=steps + 1)
     for step in range(steps):
         inputs, gain, target = example(trained_on[step % len(trained_on)])
         with torch.enable_grad():

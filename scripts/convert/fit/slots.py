@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ....configuration_norn import NornConfig
+from ...common.schedules import triangle_schedule
 
 QUERY_BLOCK = 128
 BATCH = 512
@@ -60,7 +61,7 @@ def fit_scorer(config: NornConfig, x: Tensor, worth: Tensor, device: torch.devic
     parameters = [*hidden.parameters(), *score.parameters()]
     rate = 0.1 * config.hidden_size**-0.5
     optimizer = torch.optim.AdamW(parameters, min(rate, 0.01), weight_decay=0.3, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 30, 1 - step / steps))
+    schedule = triangle_schedule(optimizer, warm_up=30, steps=steps)
     for tokens in torch.randint(len(x), (steps, BATCH)):
         with torch.enable_grad():
             log_worth = scores_of(tokens).clamp(max=12)

@@ -3,8 +3,7 @@ from typing import Annotated
 
 import typer
 
-from ...common.arguments import Device, Dtype, FourBit, Json, Model, Workers
-from ..eval.choices import names, numbers
+from ...common.arguments import Device, Dtype, FourBit, Json, Model, Workers, names, numbers
 from .tasks import tasks
 
 app = typer.Typer(no_args_is_help=True)
@@ -40,13 +39,16 @@ def time_scan(
     row_counts = numbers("--batches", batches) if batches else None
     if copies > width // 2 + 1:
         raise ValueError(f"--copies must not exceed the {width // 2 + 1} frequency bins of --width {width}")
-    from ..results import claimed_results
-    from .reports import report_kernel
+    from ..results import open_results
+    from .reports import KernelOptions, report_kernel
     from .scan_peers import Form
 
     converted = Form(heads, width, copies, unit_keys=True, packed=True)
-    with claimed_results(json):
-        report_kernel(converted, token_counts, row_counts, rounds, compile, device, dtype, json)
+    options = KernelOptions(
+        lengths=token_counts, batches=row_counts, rounds=rounds, compile=compile, device=device, dtype=dtype
+    )
+    with open_results(json) as results:
+        report_kernel(converted, options, results)
 
 
 @app.command("model")
@@ -79,26 +81,24 @@ def time_model(
     if "llama.cpp" in chosen and not gguf:
         raise ValueError("the llama.cpp section needs the donor as a GGUF file; pass --gguf")
     token_counts = numbers("--lengths", lengths) if lengths else None
-    from ..results import claimed_results
+    from ..results import open_results
     from .reports import TimedModel, plan_for, report_model
 
-    plan = plan_for(device, token_counts, read_up_to, rounds, tokens, compile)
-    with claimed_results(json, resumed=True):
-        report_model(TimedModel(model, preset, donor, device, dtype), chosen, plan, gguf, json)
+    plan = plan_for(device, token_counts, read_up_to, rounds=rounds, tokens=tokens, compile=compile)
+    with open_results(json, resumed=True) as results:
+        report_model(TimedModel(model, preset, donor, device, dtype), chosen, plan, gguf, results)
 
 
 @app.command("memory")
 def count_memory(device: Device = "auto", json: Json = None) -> None:
     """Bytes that the two presets need in NF4: measured on a GPU, counted from two layers on a CPU."""
     from ...common.loading import pick_device
-    from ..results import claimed_results, write_results
+    from ..results import open_results
     from .memory import describe, run
 
-    with claimed_results(json, plotted=False):
-        results = run(pick_device(device))
-        print(describe(results))
-        if json:
-            write_results(json, results)
+    with open_results(json, plotted=False) as results:
+        print(describe(counted := run(pick_device(device))))
+        results.write(counted)
 
 
 @app.command("serve")
@@ -116,22 +116,21 @@ def time_server(
     from ...common.files import read_text
     from ...common.loading import load_tokenizer
     from ...common.prompts import encode_text
-    from ..results import claimed_results, write_results
+    from ..results import open_results
     from .serve import run
 
-    with claimed_results(json, plotted=False):
+    with open_results(json, plotted=False) as results:
         tokenizer = load_tokenizer(model)
         ids = encode_text(tokenizer, read_text(file))
         if len(ids) < tokens:
             raise ValueError(f"{file} has {len(ids)} tokens, fewer than --tokens {tokens}")
         arguments = [model, "--device", device, "--dtype", dtype, *(["--4bit"] if four_bit else [])]
-        results = {}
+        sections = {}
         for name, figures in run(arguments, tokenizer.decode(ids[:tokens]), requests):
-            results[name] = figures
+            sections[name] = figures
             for figure, value in figures.items():
                 print(f"{name}.{figure}: {round(value, 2) if isinstance(value, float) else value}", flush=True)
-        if json:
-            write_results(json, results)
+        results.write(sections)
 
 
 @app.command("recall")
@@ -147,19 +146,18 @@ def time_recall(
     """Skimming a long document, and the first token of an answer about it."""
     from ...common.files import read_text
     from ...common.loading import load_model, load_norn, load_tokenizer
-    from ..results import claimed_results, write_results
+    from ..results import open_results
     from .recall import run
 
-    with claimed_results(json, plotted=False):
+    with open_results(json, plotted=False) as results:
         text, norn = read_text(file), load_norn(model, device, dtype)
         if not (norn.config.archive_tokens and (donor := donor or norn.config.donor)):
             raise ValueError(f"{model} must have an archive, and a donor or --donor")
-        results = {}
+        sections = {}
         for name, figures in run(norn, load_model(donor, device, dtype), load_tokenizer(model), text, tokens):
-            results[name] = figures
+            sections[name] = figures
             print(f"{name}: {figures}", flush=True)
-        if json:
-            write_results(json, results)
+        results.write(sections)
 
 
 @app.command("commands")
@@ -170,16 +168,15 @@ def time_commands(
     json: Json = None,
 ) -> None:
     """Each command from start to exit, on a small input and on one ten times as large."""
-    from ..results import claimed_results, write_results
+    from ..results import open_results
     from .commands import COMMANDS, run
 
-    with claimed_results(json, plotted=False):
+    with open_results(json, plotted=False) as results:
         rows = []
         for row in run(model, file, names("--only", only, list(COMMANDS)) if only else list(COMMANDS)):
             print("{command}, {size} {unit}: {seconds} s".format(**row), flush=True)
             rows.append(row)
-            if json:
-                write_results(json, {"rows": rows})
+            results.write({"rows": rows})
 
 
 @app.command("options")
@@ -195,9 +192,10 @@ def compare_options(
 ) -> None:
     """Each block option beside the plain model: loss, time and memory. Run it again with the same --json to resume."""
     from .options import ARMS, time_early_exit, training_plan
-    from .tasks.run import run_plans
+    from .tasks.run import Comparison
 
-    run_plans({"characters": training_plan(text or [], steps)}, ARMS, seeds, time_early_exit, workers, device, json)
+    comparison = Comparison(arms=ARMS, seeds=seeds, workers=workers, device=device, path=json)
+    comparison.run({"characters": training_plan(text or [], steps)}, time_early_exit)
 
 
 app.command()(tasks)

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ....titans_hrr_scan import scan
-from ..timing import relative_error, steady_timer, take_turns
+from ..tables import Row
+from ..timing import relative_error, saved_bytes, steady_timer, take_turns
 from .scan_peers import Form, Scan, norn
 
 PUBLISHED = Form(heads=16, width=256)
@@ -18,28 +18,12 @@ SHORTEST_FOR_BANDWIDTH = 4096
 STEPS_A_GRAPH = 100
 CHECKED_TOKENS = 128  # at each end
 
-Row = dict[str, Any]
-
 
 def random_inputs(form: Form, batch: int, length: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     torch.manual_seed(0)
     vectors = [torch.randn(batch, length, form.heads, form.width, device=device, dtype=dtype) for _ in range(3)]
     forgetting, scale = torch.rand(2, batch, length, form.heads, device=device)
     return [*vectors, 1 - 0.02 * forgetting, scale]
-
-
-def saved_bytes(work: Callable[[], object]) -> int:
-    """What `work` keeps for the backward pass."""
-    storages = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        outputs = work()  # held, so that no address is used twice
-    del outputs
-    return sum(storages.values())
 
 
 def _run_pass(run: Scan, form: Form, inputs: list[Tensor], backward: bool) -> Sequence[Tensor]:

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from ..tables import Row
 from ..timing import summary
-from .model import SHORT_PROMPT, Row, TimingPlan
+from .model import SHORT_PROMPT, TimingPlan
 from .pairs import ModelPair
 
 READ_ONCE_PAST = 4096  # longer prompts cost too much to read for each measure and each setting

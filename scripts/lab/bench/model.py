@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..tables import Row
 from ..timing import relative_error, take_turns
 from .generating import TimedSequence
 from .pairs import ModelPair
@@ -19,7 +20,6 @@ ROWS = 8
 TRAINED_LENGTHS = (200, 2000)
 MEASURES = ("prefill", "decode", "prefill in a batch", "decode in a batch", "training step")
 
-Row = dict[str, Any]
 Sequences = dict[tuple[str, int], TimedSequence]  # by contender and prompt length
 
 

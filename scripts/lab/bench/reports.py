@@ -1,7 +1,7 @@
 """Runs the speed benchmarks, and prints, saves and draws each row as it comes."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -11,38 +11,39 @@ import torch
 
 from ....configuration_norn import NornConfig
 from ...common.loading import pick_device, pick_dtype
-from ..results import command, hardware, stamp, write_results
+from ..provenance import command, hardware, stamp
+from ..results import Results
+from ..tables import Row
 from . import kernel, llama_cpp, model
 from .pairs import ModelPair, load_pair, random_pair
 from .plots import plot_kernel, plot_model
 from .scan_peers import Form, peers
 
 
-def report_kernel(
-    converted: Form,
-    lengths: Sequence[int] | None,
-    batches: Sequence[int] | None,
-    rounds: int,
-    compile: bool,
-    device: str,
-    dtype: str,
-    path: Path | None,
-) -> None:
-    place = pick_device(device)
-    precision, gpu = pick_dtype(dtype, place), place.type == "cuda"
-    lengths = lengths or ([64, 512, 4096, 16384, 65536] if gpu else [64, 512, 4096])
-    batches = batches or ([1, 8] if gpu else [1])
+@dataclass(kw_only=True)
+class KernelOptions:
+    lengths: Sequence[int] | None
+    batches: Sequence[int] | None
+    rounds: int
+    compile: bool
+    device: str
+    dtype: str
+
+
+def report_kernel(converted: Form, options: KernelOptions, results: Results) -> None:
+    place = pick_device(options.device)
+    precision, gpu = pick_dtype(options.dtype, place), place.type == "cuda"
+    lengths = options.lengths or ([64, 512, 4096, 16384, 65536] if gpu else [64, 512, 4096])
+    batches = options.batches or ([1, 8] if gpu else [1])
     forms = {"converted": converted, "published": kernel.PUBLISHED}
     setting = {"device": str(place), "dtype": str(precision), "forms": {n: form._asdict() for n, form in forms.items()}}
     rows = []
     with torch.cuda.device(place if gpu else -1):  # the peers launch on the current GPU
-        for row in kernel.run(forms, peers(gpu, compile), batches, lengths, place, precision, rounds):
+        for row in kernel.run(forms, peers(gpu, options.compile), batches, lengths, place, precision, options.rounds):
             print(kernel.describe(row), flush=True)
             rows.append(row)
-            if path:
-                write_results(path, {**setting, "rows": rows})
-    if path:
-        plot_kernel(rows, path.with_suffix(".png"))
+            results.write({**setting, "rows": rows})
+    results.draw(plot_kernel, rows)
     if disagreeing := sorted({name for row in rows for name in row.get("disagreeing", ())}):
         raise ValueError(f"Norn's scan disagrees with {', '.join(disagreeing)}; those cases have no comparison")
 
@@ -69,7 +70,7 @@ class TimedModel(NamedTuple):
 
 
 def plan_for(
-    device: str, lengths: Sequence[int] | None, read_up_to: int | None, rounds: int, tokens: int, compile: bool
+    device: str, lengths: Sequence[int] | None, read_up_to: int | None, *, rounds: int, tokens: int, compile: bool
 ) -> model.TimingPlan:
     cpu = pick_device(device).type == "cpu"
     lengths = lengths or ([512, 1024, 2048, 4096, 8192, 32768, 131072] if cpu else [1024, 4096, 16384, 65536, 131072])
@@ -79,22 +80,8 @@ def plan_for(
     return model.TimingPlan(lengths, read_up_to, rounds, tokens, compile)
 
 
-def _earlier_results(path: Path | None, setting: dict[str, Any]) -> dict[str, Any]:
-    if not (path and path.exists()):
-        return {"commands": {}, "rows": []}
-    try:
-        earlier = json.loads(path.read_bytes())
-    except ValueError:
-        earlier = None
-    if not isinstance(earlier, dict) or any(earlier.get(key) != value for key, value in setting.items()):
-        raise FileExistsError(f"{path} holds something other than this model's timings on this machine; name another")
-    return earlier
-
-
-def _sections(
-    subject: TimedModel, chosen: Sequence[str], plan: model.TimingPlan, gguf: Path | None
-) -> Iterator[model.Row]:
-    runs: dict[str, Callable[[ModelPair, model.TimingPlan], Iterator[model.Row]]] = dict(model.SECTIONS)
+def _sections(subject: TimedModel, chosen: Sequence[str], plan: model.TimingPlan, gguf: Path | None) -> Iterator[Row]:
+    runs: dict[str, Callable[[ModelPair, model.TimingPlan], Iterator[Row]]] = dict(model.SECTIONS)
     if gguf:
         runs["llama.cpp"] = partial(llama_cpp.run, gguf)
     for four_bit in (False, True):
@@ -110,12 +97,14 @@ def _sections(
 
 
 def report_model(
-    subject: TimedModel, chosen: Sequence[str], plan: model.TimingPlan, gguf: Path | None, path: Path | None
+    subject: TimedModel, chosen: Sequence[str], plan: model.TimingPlan, gguf: Path | None, results: Results
 ) -> None:
     if "llama.cpp" in chosen:
         llama_cpp.find_program()
     setting = subject.setting()
-    earlier = _earlier_results(path, setting)
+    earlier = results.read("norn bench model", "commands", "rows", *setting) or {**setting, "commands": {}, "rows": []}
+    if not setting.items() <= earlier.items():
+        raise FileExistsError(f"{results.path} holds the timings of another model or machine; choose another --json")
     commands, rows, begun = earlier["commands"], earlier["rows"], set()
     stamps = earlier.get("stamps") or {section: {key: earlier.get(key) for key in stamp()} for section in commands}
     for row in _sections(subject, chosen, plan, gguf):
@@ -125,11 +114,7 @@ def report_model(
             rows = [kept for kept in rows if kept["section"] != section]
             commands[section], stamps[section] = command(), stamp()
         rows.append(row)
-        if path:
-            write_results(
-                path, {**setting, "commands": commands, "stamps": stamps, **model.summarise(rows), "rows": rows}
-            )
+        results.write({**setting, "commands": commands, "stamps": stamps, **model.summarise(rows), "rows": rows})
     for line in model.describe_summary(model.summarise(rows)):
         print(line)
-    if path:
-        plot_model(rows, path.with_suffix(".png"))
+    results.draw(plot_model, rows)

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ...common.arguments import Device, Dtype, FourBit, Json, Model, Seed
-from .choices import ARMS, PRESSES, QUESTION_ARMS, READERS, RULER_TASKS, SWAPS, TASKS, case_counts, names, numbers
+from ...common.arguments import Device, Dtype, FourBit, Json, Model, Seed, names, numbers
+from .choices import ARMS, PRESSES, QUESTION_ARMS, READERS, RULER_TASKS, SWAPS, TASKS, ModelSource, case_counts
 from .reasoning import reasoning
 
 if TYPE_CHECKING:
@@ -32,15 +32,13 @@ Text = Annotated[
 ]
 
 
-def _load_arms(
-    chosen: str | None, known: tuple[str, ...], model: str, donor: str | None, device: str, dtype: str, four_bit: bool
-) -> "Arms":
+def _load_arms(chosen: str | None, known: tuple[str, ...], source: ModelSource) -> "Arms":
     arms = names("--arms", chosen, known) if chosen else known
-    if four_bit and set(arms) & set(PRESSES):
+    if source.four_bit and set(arms) & set(PRESSES):
         raise ValueError("kvpress is not run in NF4; drop --4bit or --kvpress")
-    from .arms import Arms, ModelSource
+    from .arms import Arms
 
-    return Arms(ModelSource(model, donor, device, dtype, four_bit), arms)
+    return Arms(source, arms)
 
 
 @app.command("questions")
@@ -75,7 +73,7 @@ def questions_command(
     options = QuestionOptions(
         data or ["rajpurkar/squad"], text or [], sizes, questions, searched, unrelated, skim, seed, batch_size
     )
-    run(_load_arms(arms, QUESTION_ARMS, model, donor, device, dtype, four_bit), options, json)
+    run(_load_arms(arms, QUESTION_ARMS, ModelSource(model, donor, device, dtype, four_bit)), options, json)
 
 
 @app.command("recall")
@@ -104,7 +102,7 @@ def recall_command(
     stops = numbers("--checkpoints", checkpoints) if checkpoints else []
     from .recall import run
 
-    loaded = _load_arms(arms, ARMS + PRESSES if kvpress else ARMS, model, donor, device, dtype, four_bit)
+    loaded = _load_arms(arms, ARMS + PRESSES if kvpress else ARMS, ModelSource(model, donor, device, dtype, four_bit))
     loaded.skim = skim
     run(loaded, text or [], sizes, stops, documents, counts, seed, batch_size, kvpress, json)
 
@@ -127,7 +125,7 @@ def text_command(
     """KL divergence from the donor, and perplexity, by position."""
     from .text import run
 
-    loaded = _load_arms(arms, ARMS, model, donor, device, dtype, four_bit)
+    loaded = _load_arms(arms, ARMS, ModelSource(model, donor, device, dtype, four_bit))
     run(loaded, text or [], length, documents, score_every, seed, json)
 
 
@@ -156,7 +154,7 @@ def qa_command(
     """SQuAD paragraphs and bAbI stories, read long before their questions."""
     from .qa import run
 
-    loaded = _load_arms(arms, ARMS + PRESSES if kvpress else ARMS, model, donor, device, dtype, four_bit)
+    loaded = _load_arms(arms, ARMS + PRESSES if kvpress else ARMS, ModelSource(model, donor, device, dtype, four_bit))
     loaded.skim = skim
     run(loaded, data or ["rajpurkar/squad"], text or [], documents, passages, gap, seed, batch_size, kvpress, json)
 
@@ -183,7 +181,9 @@ def short_command(
     chosen = {task: sources[task] for task in names("--tasks", tasks, TASKS)}
     from .short import run
 
-    loaded = _load_arms(arms, tuple(arm for arm in ARMS if arm not in SWAPS), model, donor, device, dtype, four_bit)
+    loaded = _load_arms(
+        arms, tuple(arm for arm in ARMS if arm not in SWAPS), ModelSource(model, donor, device, dtype, four_bit)
+    )
     run(loaded, chosen, limit, seed, batch_size, json)
 
 
@@ -206,7 +206,7 @@ def ruler_command(
     chosen, sizes = names("--tasks", tasks, RULER_TASKS), numbers("--lengths", lengths)
     from .ruler import run
 
-    loaded = _load_arms(arms, ("donor", "norn"), model, donor, device, dtype, four_bit)
+    loaded = _load_arms(arms, ("donor", "norn"), ModelSource(model, donor, device, dtype, four_bit))
     loaded.skim = skim
     run(loaded, chosen, sizes, samples, batch_size, json)
 
@@ -228,7 +228,9 @@ def stream_command(
     """One very long document: drift, finiteness, resident memory and recall by age. The donor cannot read it."""
     from .stream import run
 
-    loaded = _load_arms(arms, tuple(arm for arm in ARMS if arm != "donor"), model, None, device, dtype, four_bit)
+    loaded = _load_arms(
+        arms, tuple(arm for arm in ARMS if arm != "donor"), ModelSource(model, None, device, dtype, four_bit)
+    )
     run(loaded, text or [], tokens, every, seed, batch_size, json)
 
 

@@ -1,7 +1,6 @@
 """The model under test and its controls."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from math import ceil
 from typing import Any
 
@@ -9,22 +8,13 @@ import torch
 
 from ....cache_norn import NornCache
 from ....identity_norn import weights_digest
+from ...common.jobs import digest
 from ...common.loading import load_model, load_norn, load_tokenizer
 from ...convert.fit.layers import is_added
-from ..record import digest
 from .answers import read
-from .choices import PRESSES, SWAPS
+from .choices import PRESSES, SWAPS, ModelSource
 
 WINDOW_SINKS = 4
-
-
-@dataclass
-class ModelSource:
-    model: str
-    donor: str | None
-    device: str
-    dtype: str
-    four_bit: bool
 
 
 def token_bytes(model: Any) -> int:

@@ -1,6 +1,8 @@
 """The names that the options take. Imports nothing heavy."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...common.arguments import names, numbers
 
 SWAPS = ("other-slots", "other-memory")
 ARMS = ("donor", "window", "norn", *SWAPS, "no-slots")
@@ -14,18 +16,14 @@ TASKS = ("lambada", "piqa", "arc-easy")
 RULER_TASKS = ("niah_single_1", "niah_multikey_2", "niah_multikey_3", "vt", "cwe", "fwe")
 
 
-def names(option: str, text: str, known: Sequence[str]) -> list[str]:
-    given = [name.strip() for name in text.split(",")]
-    if unknown := [name for name in given if name not in known]:
-        raise ValueError(f"{option} has {unknown[0]!r}; the choices are {', '.join(known)}")
-    return [name for name in known if name in given]
+class ModelSource(NamedTuple):
+    """The model under test, and how to load it."""
 
-
-def numbers(option: str, text: str) -> list[int]:
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and int(part) for part in parts):
-        raise ValueError(f"{option} takes positive whole numbers separated by commas, not {text!r}")
-    return sorted({int(part) for part in parts})
+    model: str
+    donor: str | None
+    device: str
+    dtype: str
+    four_bit: bool
 
 
 def case_counts(text: str) -> dict[str, int]:

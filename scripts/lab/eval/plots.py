@@ -1,12 +1,13 @@
 """Draws each measurement from its summary tables."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from ...common.outputs import save_figure
+from ..plots import error_bars, panel_grid, save_figure, shared_legend
 from ..tables import Row, Tables, by_arm
 from .choices import ARMS, FINDERS, PRESSES
 
@@ -14,7 +15,8 @@ COLOURS = {arm: f"C{index}" for index, arm in enumerate(ARMS + PRESSES)}
 COLOURS |= {arm: f"C{index}" for index, arm in enumerate(("bm25", "paragraph", "norn", "no-recall", "holograms"))}
 COLOURS |= {"no-document": "0.6", "other-holograms": "C5"} | {arm: f"C{index}" for index, arm in enumerate(FINDERS)}
 DEPTH_BINS = 5
-PANELS_A_ROW = 3
+
+_figure = partial(panel_grid, columns=3, width=4.2, height=3.4, legend_width=2)
 
 
 def plot_recall(tables: Tables, path: Path) -> None:
@@ -84,31 +86,15 @@ def plot_stream(tables: Tables, path: Path) -> None:
     _save(figure, path)
 
 
-def _figure(count: int) -> tuple[Figure, list[Any]]:
-    columns, rows = min(count, PANELS_A_ROW), -(-count // PANELS_A_ROW)
-    figure = Figure(figsize=(4.2 * columns + 2, 3.4 * rows), layout="constrained")
-    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
-
-
 def _save(figure: Figure, path: Path) -> None:
-    legend = {
-        name: mark for panel in figure.axes for mark, name in zip(*panel.get_legend_handles_labels(), strict=True)
-    }
-    figure.legend(legend.values(), legend.keys(), loc="outside right upper", frameon=False)
+    shared_legend(figure)
     save_figure(figure, path, dpi=110)
-
-
-def _values(rows: list[Row], field: str) -> dict[str, Any]:
-    """The estimates in a column, as the heights and error bars that matplotlib takes."""
-    value, low, high = (
-        np.array([row[field].get(end, row[field]["value"]) for row in rows]) for end in ("value", "low", "high")
-    )
-    return {"y": value, "yerr": np.abs([value - low, high - value])}
 
 
 def _lines(panel: Any, table: list[Row], x: str, field: str) -> Any:
     for arm, rows in by_arm(row for row in table if row[field]).items():
-        panel.errorbar([row[x] for row in rows], **_values(rows, field), fmt=".-", color=COLOURS[arm], label=arm)
+        values = error_bars(row[field] for row in rows)
+        panel.errorbar([row[x] for row in rows], **values, fmt=".-", color=COLOURS[arm], label=arm)
     panel.set_xscale("log", base=2)
     return panel
 
@@ -118,7 +104,7 @@ def _bars(panel: Any, table: list[Row], x: str) -> None:
     width = 0.8 / len(arms)
     for index, (arm, rows) in enumerate(arms.items()):
         places = [groups.index(row[x]) - 0.4 + (index + 0.5) * width for row in rows]
-        values = _values(rows, "accuracy")
+        values = error_bars(row["accuracy"] for row in rows)
         panel.bar(places, values["y"], width, yerr=values["yerr"], color=COLOURS[arm], ecolor="0.4", label=arm)
     panel.set_xticks(range(len(groups)), groups, rotation=20, ha="right", parse_math=False)
     panel.set(ylabel="accuracy", ylim=(0, 1.02))

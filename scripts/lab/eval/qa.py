@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...common import data
+from ...common.jobs import digest
 from ...common.prompts import encode_text
-from ..record import digest, recording
 from ..tables import Row, Tables, accuracy, bootstrap, by_arm, grouped
 from .arms import Arms
 from .documents import ChatFrame, Corpus, DocumentQuestion, QuizDocument, spread
 from .facts import OWNERS
 from .plots import plot_qa
 from .quiz import paired, quiz
+from .results import open_model_results
 from .scoring import mentions
 
 BABI_PEOPLE = ("Mary", "John", "Daniel", "Sandra")
@@ -155,5 +156,5 @@ def run(
         build = partial(build_document, corpus, groups[task], Path(task).name, gap, seed)
         pairs += paired(build, min(documents, len(groups[task])), arms.stand_in_tokens)
     settings = {"measure": "qa", "passages": passages, "gap": gap, "seed": seed, "text": digest(corpus.ids)}
-    with recording(path, settings, arms, summarise, plot_qa) as record:
-        quiz(arms, record, pairs, batch_size, kvpress)
+    with open_model_results(path, settings, arms, summarise, plot_qa) as results:
+        quiz(arms, results, pairs, batch_size, kvpress)

@@ -14,19 +14,22 @@ from ....positions_norn import pad_left
 from ....recall_archive import PAGE, Archive
 from ....recall_norn import start_search
 from ....recall_transcript import Span, Transcript
+from ...common.jobs import digest
 from ...common.loading import load_model, speed_up
 from ...common.prompts import encode_chat, end_tokens
 from ...convert.recall import PHRASES
 from ...engine.events import Done, Settings
 from ...engine.pictures import Prompt
 from ...engine.scheduler import Engine, Job
-from ..record import Record, digest, files_digest, note, open_record
+from ..provenance import files_digest
+from ..results import note
 from ..tables import Row, Tables, accuracy, bootstrap, by_arm, grouped
 from .arms import Arms
 from .choices import DONOR_READERS, FINDERS
 from .long_documents import DocumentCase, LongDocument, build_document, read_passage_set, unrelated_cases
 from .pipeline import Pipeline, TokenPipeline, plain_text
 from .plots import plot_questions
+from .results import ArmResults, open_arm_results
 from .scoring import ANSWER_TOKENS, mentions
 
 PIPELINE_CHUNKS = 3  # the best number on the development questions
@@ -177,18 +180,23 @@ def summarise(rows: list[Row]) -> Tables:
 
 
 def _ask(
-    record: Record, answerer: DocumentAnswerer, chosen: Sequence[str], task: str, length: int, cases: list[DocumentCase]
+    results: ArmResults,
+    answerer: DocumentAnswerer,
+    chosen: Sequence[str],
+    task: str,
+    length: int,
+    cases: list[DocumentCase],
 ) -> None:
     for arm in chosen:
         asked = cases[: answerer.options.searched if arm in FINDERS else answerer.options.questions]
         sized = 0 if arm in ("no-document", "paragraph") else length
         key = f"{task} {sized} {digest([asked, sized and answerer.document.ids[::97]])}"
-        if record.lacking([arm], key):
+        if results.lacking([arm], key):
             rows = zip(answerer.rows(arm, asked), asked, strict=True)
             labelled = [{"task": task, "length": sized, "case": digest(case), **row} for row, case in rows]
-            for other in [other for other in record.readings.get(arm, {}) if other.startswith(f"{task} {sized} ")]:
-                del record.readings[arm][other]  # of another document, or other questions
-            record.add(arm, {key: labelled})
+            for other in [other for other in results.readings.get(arm, {}) if other.startswith(f"{task} {sized} ")]:
+                del results.readings[arm][other]  # of another document, or other questions
+            results.add(arm, {key: labelled})
             note(f"{task}, {length} tokens, {arm}: {sum(row['correct'] for row in labelled)} of {len(labelled)}")
 
 
@@ -204,7 +212,9 @@ def run(arms: Arms, options: QuestionOptions, path: Path | None) -> None:
         identities |= {arm: {"model": arms.donor, "donor_files": files_digest(arms.donor)} for arm in readers}
         donor = speed_up(load_model(arms.donor, arms.source.device, arms.dtype, arms.source.four_bit))
     settings = {"measure": "questions", "seed": options.seed, "skim": options.skim, "dtype": arms.dtype}
-    with open_record(path, settings | {"4bit": arms.source.four_bit}, identities, summarise, plot_questions) as record:
+    with open_arm_results(
+        path, settings | {"4bit": arms.source.four_bit}, identities, summarise, plot_questions
+    ) as results:
         for length in options.lengths:
             for source in options.sources:
                 passage_set = read_passage_set(
@@ -214,7 +224,7 @@ def run(arms: Arms, options: QuestionOptions, path: Path | None) -> None:
                 if not document.cases:
                     raise ValueError(f"{source} has no question with a short answer in its first {length} tokens")
                 answerer, task = DocumentAnswerer(arms, donor, document, options), Path(source).stem
-                _ask(record, answerer, arms.chosen, task, length, document.cases)
+                _ask(results, answerer, arms.chosen, task, length, document.cases)
                 if unrelated:
                     blind = [arm for arm in arms.chosen if arm in ("no-document", "norn", "no-recall")]
-                    _ask(record, answerer, blind, f"unrelated, after {task}", length, unrelated)
+                    _ask(results, answerer, blind, f"unrelated, after {task}", length, unrelated)

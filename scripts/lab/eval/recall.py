@@ -6,13 +6,14 @@ from functools import partial
 from operator import truediv
 from pathlib import Path
 
-from ..record import digest, recording
+from ...common.jobs import digest
 from ..tables import Row, Tables, accuracy, bootstrap, by_arm, grouped
 from .arms import Arms
 from .documents import ChatFrame, Corpus, DocumentQuestion, QuizDocument, spread
 from .facts import TYPES, Fact, Facts
 from .plots import DEPTH_BINS, plot_recall
 from .quiz import paired, quiz
+from .results import open_model_results
 
 SYSTEM = "You are a helpful assistant."
 
@@ -104,5 +105,5 @@ def run(
     build = partial(build_document, corpus, cases, seed, checkpoints)
     pairs = [pair for length in lengths for pair in paired(partial(build, length), documents, arms.stand_in_tokens)]
     settings = {"measure": "recall", "cases": cases, "seed": seed, "text": digest(corpus.ids)}
-    with recording(path, settings, arms, summarise, plot_recall) as record:
-        quiz(arms, record, pairs, batch_size, kvpress)
+    with open_model_results(path, settings, arms, summarise, plot_recall) as results:
+        quiz(arms, results, pairs, batch_size, kvpress)

@@ -16,10 +16,11 @@ from lm_eval.evaluator import evaluate
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from ..record import note, recording
+from ..results import note
 from ..tables import Row, Tables, bootstrap, by_arm, grouped
 from .arms import Arms
 from .plots import plot_ruler
+from .results import open_model_results
 
 DONOR_LENGTH = 4096
 # Each task's module, the function that makes its data set, and the one under it that is asked for 500 samples.
@@ -52,7 +53,7 @@ def score(harness: HFLM, task: str, samples: Dataset, length: int, skim: bool) -
     config["generation_kwargs"] |= {"skim": True} if skim else {}
     loaded = ConfigurableTask(config={**config, "custom_dataset": lambda **_: {"test": samples}})
     tasks = {"tasks": {config["task"]: loaded}, "groups": {}}
-    results = evaluate(harness, tasks, bootstrap_iters=0, apply_chat_template=True, fewshot_as_multiturn=False)
+    scored = evaluate(harness, tasks, bootstrap_iters=0, apply_chat_template=True, fewshot_as_multiturn=False)
     return [
         {
             "task": task,
@@ -62,7 +63,7 @@ def score(harness: HFLM, task: str, samples: Dataset, length: int, skim: bool) -
             "reply": sample["filtered_resps"][0],
             "score": sample[str(length)],
         }
-        for sample in results["samples"][config["task"]]
+        for sample in scored["samples"][config["task"]]
     ]
 
 
@@ -82,14 +83,14 @@ def run(
     arms: Arms, tasks: Sequence[str], lengths: Sequence[int], count: int, batch_size: int, path: Path | None
 ) -> None:
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
-    with recording(path, {"measure": "ruler"}, arms, summarise, plot_ruler) as record:
+    with open_model_results(path, {"measure": "ruler"}, arms, summarise, plot_ruler) as results:
         for arm in arms.by_model():
             model = arms.model(arm)
             harness = HFLM(model, backend="causal", tokenizer=arms.tokenizer, batch_size=batch_size)
             skims = arms.skim and bool(getattr(model.config, "archive_tokens", 0))
             for length in [DONOR_LENGTH] if arm == "donor" else lengths:
                 for task in tasks:
-                    if len(record.readings.get(arm, {}).get(key := f"{task} at {length}", ())) < count:
+                    if len(results.readings.get(arm, {}).get(key := f"{task} at {length}", ())) < count:
                         samples = make_samples(task, arms.source.model, length, count)
-                        record.add(arm, {key: (rows := score(harness, task, samples, length, skims))})
+                        results.add(arm, {key: (rows := score(harness, task, samples, length, skims))})
                         note(f"{arm}, {key}: {sum(row['score'] for row in rows):g} of {len(rows)}")

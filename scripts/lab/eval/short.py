@@ -13,10 +13,12 @@ from lm_eval.evaluator import evaluate
 from lm_eval.models.huggingface import HFLM
 
 from ...common import data
-from ..record import Record, digest, note, recording
+from ...common.jobs import digest
+from ..results import note
 from ..tables import Row, Tables, accuracy, bootstrap, by_arm, grouped
 from .arms import Arms
 from .plots import plot_short
+from .results import ArmResults, open_model_results
 
 DEFINITIONS = {"lambada": "lambada/lambada_openai.yaml", "piqa": "piqa/piqa.yaml", "arc-easy": "arc/arc_easy.yaml"}
 FIELDS = {
@@ -47,22 +49,22 @@ def score(harness: HFLM, task: str, items: dict[str, Row]) -> dict[str, list[Row
     splits = {"test": Dataset.from_list(list(items.values()))}
     config |= {"training_split": None, "validation_split": None, "test_split": "test"}
     loaded = ConfigurableTask(config={**config, "custom_dataset": lambda **_: splits})
-    results = evaluate(harness, {"tasks": {config["task"]: loaded}, "groups": {}}, bootstrap_iters=0)
-    samples = sorted(results["samples"][config["task"]], key=lambda sample: sample["doc_id"])
+    scored = evaluate(harness, {"tasks": {config["task"]: loaded}, "groups": {}}, bootstrap_iters=0)
+    samples = sorted(scored["samples"][config["task"]], key=lambda sample: sample["doc_id"])
     return {
         case: [{"case": case, "task": task, **{name: bool(sample[name]) for name in METRICS if name in sample}}]
         for case, sample in zip(items, samples, strict=True)
     }
 
 
-def measure(arms: Arms, arm: str, task: str, items: dict[str, Row], record: Record, batch_size: int) -> None:
-    lacking = [case for case in items if record.lacking([arm], case)]
+def measure(arms: Arms, arm: str, task: str, items: dict[str, Row], results: ArmResults, batch_size: int) -> None:
+    lacking = [case for case in items if results.lacking([arm], case)]
     for start in range(0, len(lacking), ITEMS_A_SAVE):
         model = arms.model(arm)
         model.config.use_cache = False
         harness = HFLM(model, backend="causal", tokenizer=arms.tokenizer, batch_size=batch_size)
         cases = lacking[start : start + ITEMS_A_SAVE]
-        record.add(arm, score(harness, task, {case: items[case] for case in cases}))
+        results.add(arm, score(harness, task, {case: items[case] for case in cases}))
         note(f"{arm}, {task}: {start + len(cases)} of {len(lacking)} items read")
 
 
@@ -80,7 +82,7 @@ def summarise(rows: list[Row]) -> Tables:
 def run(arms: Arms, sources: dict[str, str], limit: int | None, seed: int, batch_size: int, path: Path | None) -> None:
     logging.getLogger("lm_eval").setLevel(logging.ERROR)  # it warns of every model and data set passed as an object
     items = {task: read_items(task, source, limit, seed) for task, source in sources.items()}
-    with recording(path, {"measure": "short", "seed": seed}, arms, summarise, plot_short) as record:
+    with open_model_results(path, {"measure": "short", "seed": seed}, arms, summarise, plot_short) as results:
         for arm in arms.by_model():
             for task in items:
-                measure(arms, arm, task, items[task], record, batch_size)
+                measure(arms, arm, task, items[task], results, batch_size)

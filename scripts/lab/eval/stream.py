@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 
 from ....cache_norn import NornCache
-from ..record import Record, digest, note, recording
-from ..results import code_digest
+from ...common.jobs import digest
+from ..provenance import code_digest
+from ..results import note
 from ..tables import Row, Tables, accuracy, bootstrap, by_arm, grouped
 from .answers import ask, read
 from .arms import Arms
@@ -19,6 +20,7 @@ from .choices import SWAPS
 from .documents import ChatFrame, Corpus, DocumentQuestion, spread
 from .facts import TYPES, Facts
 from .plots import plot_stream
+from .results import ArmResults, open_model_results
 
 FACT_DEPTHS = (0.0, 0.01)  # in each stretch
 WARM_UP, PROBE_BLOCKS, PROBE_BLOCK = 256, 12, 64
@@ -75,19 +77,17 @@ def health(cache: NornCache, device: torch.device) -> Row:
     }
 
 
-def follow(arms: Arms, name: str, served: list[str], stream: Stream, record: Record, batch_size: int) -> None:
+def follow(arms: Arms, name: str, served: list[str], stream: Stream, results: ArmResults, batch_size: int) -> None:
     keys = [f"token {(index + 1) * stream.every}" for index in range(stream.stretches)]
-    unmeasured = [index for index, key in enumerate(keys) if record.lacking(served, key)]
+    unmeasured = [index for index, key in enumerate(keys) if results.lacking(served, key)]
     if not unmeasured:
         return
     model, cache, other = arms.model(name), NornCache(), NornCache()
-    checkpoint, run = (
-        record.scratch() / f"{name}.safetensors",
-        digest([code_digest(), record.settings, arms.identities[name]]),
-    )
+    checkpoint = results.file.scratch_file(f"{name}.safetensors")
+    job = digest([code_digest(), results.settings, arms.identities[name]])
     if checkpoint.exists():
         saved = NornCache.load(checkpoint)
-        if saved.extra["run"] == run and saved.get_seq_length() <= unmeasured[0] * stream.every:
+        if saved.extra["run"] == job and saved.get_seq_length() <= unmeasured[0] * stream.every:
             cache = saved
         del saved
     if set(served) & set(SWAPS):
@@ -96,10 +96,10 @@ def follow(arms: Arms, name: str, served: list[str], stream: Stream, record: Rec
     for index in range(cache.get_seq_length() // stream.every, unmeasured[-1] + 1):
         read(model, stream.stretch(index), cache)
         stop = {"position": cache.get_seq_length(), **health(cache, model.device)}
-        for arm, state in arms.states(record.lacking(served, keys[index]), cache, other):
+        for arm, state in arms.states(results.lacking(served, keys[index]), cache, other):
             replies = ask(model, arms.tokenizer, state, stream.questions[index], batch_size)
-            record.add(arm, {keys[index]: [{**stop, "probe": probe(model, state, stream.probe), "replies": replies}]})
-        cache.save(checkpoint, {"run": run})
+            results.add(arm, {keys[index]: [{**stop, "probe": probe(model, state, stream.probe), "replies": replies}]})
+        cache.save(checkpoint, {"run": job})
         note(f"{name}: {keys[index]}")
 
 
@@ -132,6 +132,6 @@ def run(arms: Arms, sources: list[str], tokens: int, every: int, seed: int, batc
     corpus = Corpus(arms.tokenizer, sources)
     settings = {"measure": "stream", "every": every, "seed": seed, "text": digest(corpus.ids)}
     stream = Stream(corpus, -(-tokens // every), every, seed)
-    with recording(path, settings, arms, summarise, plot_stream) as record:
+    with open_model_results(path, settings, arms, summarise, plot_stream) as results:
         for name, served in arms.by_model().items():
-            follow(arms, name, served, stream, record, batch_size)
+            follow(arms, name, served, stream, results, batch_size)

@@ -17,13 +17,15 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ....cache_norn import NornCache, write_tensors
-from ..record import Record, digest, note, recording
-from ..results import code_digest
+from ...common.jobs import digest
+from ..provenance import code_digest
+from ..results import note
 from ..tables import Row, Tables, bootstrap, by_arm, grouped
 from .arms import Arms
 from .choices import SWAPS
 from .documents import Corpus
 from .plots import plot_text
+from .results import ArmResults, open_model_results
 
 PIECE = 256
 FIRST_BIN = 512
@@ -77,12 +79,10 @@ def hidden_states(arms: Arms, model: Any, served: Sequence[str], pair: TextPair)
     return {arm: torch.stack(pieces) for arm, pieces in kept.items()}
 
 
-def reference(arms: Arms, name: str, pair: TextPair, record: Record) -> Tensor:
+def reference(arms: Arms, name: str, pair: TextPair, results: ArmResults) -> Tensor:
     """An unquantised model's hidden states, kept on disk so that new weights need no new reading by the donor."""
-    file = (
-        record.scratch()
-        / f"{digest([record.identities[name], code_digest(), pair.name, pair.starts, arms.dtype])}.safetensors"
-    )
+    job = digest([results.identities[name], code_digest(), pair.name, pair.starts, arms.dtype])
+    file = results.file.scratch_file(f"{job}.safetensors")
     if not file.exists():
         note(f"{name} as the reference, {pair.source}, {pair.name}")
         write_tensors(file, hidden_states(arms, arms.model(name, quantised=False), [name], pair), {})
@@ -117,24 +117,24 @@ def score(
 
 
 def measure(
-    arms: Arms, name: str, served: list[str], pairs: list[TextPair], record: Record, donor_head: nn.Linear
+    arms: Arms, name: str, served: list[str], pairs: list[TextPair], results: ArmResults, donor_head: nn.Linear
 ) -> None:
-    pairs = [pair for pair in pairs if record.lacking(served, pair.name)]
+    pairs = [pair for pair in pairs if results.lacking(served, pair.name)]
     against_itself = arms.source.four_bit and name != "donor"
     if against_itself:
         for pair in pairs:  # all at once, so that each model is loaded once
-            reference(arms, name, pair, record)
+            reference(arms, name, pair, results)
     for pair in pairs:
-        lacking, donor = record.lacking(served, pair.name), reference(arms, "donor", pair, record)
+        lacking, donor = results.lacking(served, pair.name), reference(arms, "donor", pair, results)
         if name == "donor" and not arms.source.four_bit:
             rows = score(pair, donor_head, {name: donor}, {})
         else:
             model, references = arms.model(name), {"kl": (donor_head, donor)}
             if against_itself:
-                references["kl_unquantised"] = model.lm_head, reference(arms, name, pair, record)
+                references["kl_unquantised"] = model.lm_head, reference(arms, name, pair, results)
             rows = score(pair, model.lm_head, hidden_states(arms, model, lacking, pair), references)
         for arm in lacking:
-            record.add(arm, {pair.name: rows[arm]})
+            results.add(arm, {pair.name: rows[arm]})
         note(f"{', '.join(lacking)}, {pair.source}, {pair.name}")
 
 
@@ -178,9 +178,9 @@ def run(arms: Arms, sources: list[str], length: int, documents: int, every: int,
     corpora = [Corpus(arms.tokenizer, [source]) for source in sources] or [Corpus(arms.tokenizer, [])]
     pairs = [pair for corpus in corpora for pair in build_pairs(corpus, length, documents, every, seed)]
     settings = {"measure": "text", "length": length, "score_every": every, "seed": seed, "reference": arms.donor}
-    with recording(path, settings, arms, summarise, plot_text) as record:
+    with open_model_results(path, settings, arms, summarise, plot_text) as results:
         for pair in pairs:
-            reference(arms, "donor", pair, record)
+            reference(arms, "donor", pair, results)
         donor_head = arms.model("donor", quantised=False).lm_head
         for name, served in arms.by_model().items():
-            measure(arms, name, served, pairs, record, donor_head)
+            measure(arms, name, served, pairs, results, donor_head)

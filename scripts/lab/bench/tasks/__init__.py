@@ -1,11 +1,10 @@
-"""`norn bench tasks`: trains small models from scratch to compare the memories. See docs/tasks.md."""
+"""`norn bench tasks`: trains small models from scratch to compare the memories. See docs/research.md."""
 
 from typing import Annotated, Literal
 
 import typer
 
-from ....common.arguments import Device, Json, Workers
-from ...eval.choices import names
+from ....common.arguments import Device, Json, Workers, names
 from .arms import ARMS
 
 TRAINED = ("recall", "induction", "length", "copy", "spaced-copy", "characters")
@@ -42,9 +41,10 @@ def tasks(
     chosen = names("--tasks", tasks, TRAINED + UNTRAINED) if tasks else list(TRAINED)
     chosen_arms = [ARMS[name] for name in names("--arms", arms, list(ARMS))] if arms else None
     learning_rates = _rates(rates) if rates else None
-    from .run import run
+    from .run import Comparison, run
 
-    run(setting, chosen, chosen_arms, seeds, learning_rates, steps, text or [], workers, device, json)
+    comparison = Comparison(arms=chosen_arms, seeds=seeds, workers=workers, device=device, path=json)
+    run(comparison, chosen, setting=setting, rates=learning_rates, steps=steps, text=text or [])
 
 
 def _rates(text: str) -> tuple[float, ...]:

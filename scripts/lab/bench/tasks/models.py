@@ -12,7 +12,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from .....cache_norn import NornCache
 from .....configuration_norn import NornConfig
 from .....modeling_norn import NornForCausalLM
-from ..kernel import saved_bytes
+from ...timing import saved_bytes
 from .arms import ARMS, Arm
 from .settings import Shape
 

@@ -4,10 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from ....common.outputs import save_figure
+from ...plots import error_bars, panel_grid, save_figure
 from ...tables import Row
 from .arms import ARMS
 from .summary import summarise
@@ -31,13 +30,11 @@ def plot(runs: list[Row], path: Path) -> None:
     panels = [(_results, task) for task in tables if task not in ("recall", "length")]
     panels = [(_against_length, "length")] * ("length" in tables) + panels
     panels = [(_against_state, "recall"), (_learning, "recall")] * ("recall" in tables) + panels
-    columns = min(2, len(panels))
-    lines = -(-len(panels) // columns)
-    figure = Figure(figsize=(2 + 5 * columns, 3.6 * lines), layout="constrained")
-    for index, (draw, task) in enumerate(panels, 1):
+    figure, grid = panel_grid(len(panels), columns=2, width=5, height=3.6, legend_width=2)
+    for panel, (draw, task) in zip(grid, panels, strict=True):
         chosen = {(task, row["arm"], row["rate"], 0) for row in tables[task]}
         first = {run["arm"]: run for run in runs if (run["task"], run["arm"], run["rate"], run["seed"]) in chosen}
-        panel = figure.add_subplot(lines, columns, index, title=task)
+        panel.set_title(task)
         for row in tables[task]:
             draw(panel, row, first[row["arm"]], styles[row["arm"]])
         panel.grid(alpha=0.25)
@@ -47,9 +44,7 @@ def plot(runs: list[Row], path: Path) -> None:
 
 
 def _median_and_range(panel: Axes, x: Any, figures: Row, style: Row) -> None:
-    value = figures["value"]
-    reach = [[value - figures.get("low", value)], [figures.get("high", value) - value]]
-    panel.errorbar([x], [value], reach, markersize=7, **style)
+    panel.errorbar([x], **error_bars([figures]), markersize=7, **style)
 
 
 def _against_state(panel: Axes, row: Row, run: Row, style: Row) -> None:

@@ -3,7 +3,7 @@
 import math
 from statistics import median
 
-from ...tables import Row, Tables, by_arm, grouped
+from ...tables import Row, Tables, by_arm, grouped, median_and_range
 from .arms import ARMS
 
 SOLVED = 0.9
@@ -47,26 +47,22 @@ def _row(runs: list[Row]) -> Row:
     tests = [{test["size"]: test for test in run["test"]} for run in seeds]
     trained, longest = first["trained_size"], max(tests[0])
     if first["task"] == "characters":
-        row["bits"] = _spread([test[trained]["bits"] for test in tests])
+        row["bits"] = median_and_range([test[trained]["bits"] for test in tests])
     else:
         accuracies = [test[trained]["accuracy"] for test in tests]
-        row["accuracy"] = _spread(accuracies)
+        row["accuracy"] = median_and_range(accuracies)
         row["solve_rate"] = round(sum(accuracy > SOLVED for accuracy in accuracies) / len(seeds), 2)
         needed = median(map(_sequences_to_solve, seeds))
         row["sequences_to_solve"] = round(needed) if needed < math.inf else None
     if len(tests[0]) > 1:
         row |= {f"at_{size}": round(median(test[size]["accuracy"] for test in tests), 4) for size in tests[0]}
     if longest > trained and row["accuracy"]["value"] > LEARNED:
-        row["kept"] = _spread([test[longest]["accuracy"] / max(test[trained]["accuracy"], 1e-9) for test in tests])
+        row["kept"] = median_and_range(
+            [test[longest]["accuracy"] / max(test[trained]["accuracy"], 1e-9) for test in tests]
+        )
     times = {name: round(median(run[name] for run in seeds), 1) for name in TIMES}
     return row | {name: first[name] for name in COSTS} | times
 
 
 def _sequences_to_solve(run: Row) -> float:
     return next((check["sequences"] for check in run["validation"] if check["accuracy"] > SOLVED), math.inf)
-
-
-def _spread(values: list[float]) -> Row:
-    """The median, and the range if there is one."""
-    ends = {"low": min(values), "high": max(values)} if len(values) > 1 else {}
-    return {name: round(value, 4) for name, value in {"value": median(values), **ends}.items()}

@@ -4,18 +4,17 @@ import math
 import random
 import time
 from contextlib import AbstractContextManager, nullcontext
-from io import BytesIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from transformers.optimization import get_cosine_with_min_lr_schedule_with_warmup
 
-from .....files_norn import staged_file
 from ....common.devices import pick_dtype
-from ...record import digest
+from ....common.jobs import Checkpoint, digest
 from ...tables import Row
 from ...timing import now
 from .arms import Arm
@@ -92,15 +91,15 @@ def score(model: Any, plan: TaskPlan, split: Split, rows: int, size: int) -> Row
 
 def train(run: TaskRun, device: torch.device, folder: Path) -> Row:
     """Goes on from its checkpoint in `folder`, if it left one."""
-    plan, checkpoint = run.plan, folder / f"{digest(run.label)}.pt"
+    plan, job = run.plan, digest(run.label)
+    checkpoint = Checkpoint(folder / f"{job}.safetensors", job)
     model = build(run.arm, plan.shape, plan.task.vocabulary, run.seed).to(device)
     optimizer = (run.arm.optimizer or adamw)(model, run.rate)
     warm_up = int(WARM_UP * plan.steps)
     schedule = get_cosine_with_min_lr_schedule_with_warmup(optimizer, warm_up, plan.steps, min_lr_rate=0.1)
     parts = {"model": model, "optimizer": optimizer, "schedule": schedule}
     progress: Row = {"steps": 0, "seconds": 0.0, "cpu_seconds": 0.0, "curve": []}
-    if checkpoint.exists():
-        saved = torch.load(checkpoint, map_location=device)
+    if saved := checkpoint.load():
         progress = saved["progress"]
         for name, part in parts.items():
             part.load_state_dict(saved[name])
@@ -119,16 +118,14 @@ def train(run: TaskRun, device: torch.device, folder: Path) -> Row:
             progress["curve"].append({"sequences": step * plan.rows, **validation})
             model.train()
         if time.monotonic() - saved_at > SAVE_EVERY:
-            content = BytesIO()  # torch would report a full disk as a failed assertion
-            torch.save({"progress": progress} | {name: part.state_dict() for name, part in parts.items()}, content)
-            with staged_file(checkpoint) as file:
-                file.write_bytes(content.getvalue())
+            state = {"progress": progress} | {name: part.state_dict() for name, part in parts.items()}
+            checkpoint.save(tree_map_only(Tensor, Tensor.clone, state))  # tied weights share their memory
             saved_at = time.monotonic()
 
     counted = costs(model, draw(plan, "test", 1, 0, hardest).ids.to(device))
     model.eval()
     tests = [{"size": size, **score(model, plan, "test", plan.test_rows, size)} for size in plan.task.tested_sizes]
-    checkpoint.unlink(missing_ok=True)
+    checkpoint.path.unlink(missing_ok=True)
     times = {name: round(progress[name], 2) for name in ("seconds", "cpu_seconds")}
     return {**run.label, **counted, **times, "trained_size": hardest, "validation": progress["curve"], "test": tests}
 

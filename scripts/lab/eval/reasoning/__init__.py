@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ....common.arguments import Device, Dtype, FourBit, Json, Seed
+from ....common.arguments import Device, Dtype, FourBit, Json, Seed, names
 
 QUESTIONS = 1000
 GROUPS = (
@@ -54,8 +54,6 @@ def reasoning(
     json: Json = None,
 ) -> None:
     """1,000 reasoning questions in 15 groups, for any chat model. A server's key is read from NORN_API_KEY."""
-    from ..choices import names
-
     chosen = names("--groups", groups, GROUPS) if groups else GROUPS
     from .prompting import Prompting
     from .run import find_models, run

@@ -10,9 +10,9 @@ from transformers import GenerationConfig, PreTrainedConfig
 
 from .....identity_norn import weights_digest
 from .....positions_norn import pad_left
+from ....common.jobs import digest
 from ....common.loading import load_model, load_tokenizer, pick_device, speed_up
 from ....common.prompts import encode_chat, end_tokens, shared_length
-from ...record import digest
 from ...tables import Row
 from ..answers import empty_cache, generate, read
 from .grading import ModelReply

@@ -5,9 +5,7 @@ from operator import sub
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
-
-from ....common.outputs import save_figure
+from ...plots import panel_grid, save_figure, values_and_ends
 from ...tables import Row, Tables, accuracy, bootstrap, by_arm
 from . import GROUPS
 
@@ -55,13 +53,12 @@ def plot_reasoning(tables: Tables, path: Path) -> None:
     arms = by_arm(tables["by group"])
     fullest = {row["group"]: row for row in sorted(tables["by group"], key=lambda row: row["n"])}
     groups = [group for group in (*GROUPS, ALL) if group in fullest]
-    figure = Figure(figsize=(7.5, 1.4 + len(groups) * (0.16 + 0.09 * len(arms))), layout="constrained")
-    panel = figure.add_subplot()
+    figure, (panel,) = panel_grid(1, columns=1, width=7.5, height=1.4 + len(groups) * (0.16 + 0.09 * len(arms)))
     guessed = [100 * fullest[group]["guessing"] for group in groups]
     marks: list[Any] = [panel.barh(groups, guessed, 0.8, color="0.87")]
     for index, rows in enumerate(arms.values()):
         places = [groups.index(row["group"]) + 0.7 * ((index + 0.5) / len(arms) - 0.5) for row in rows]
-        value, low, high = ([100 * row["accuracy"][end] for row in rows] for end in ("value", "low", "high"))
+        value, low, high = 100 * values_and_ends(row["accuracy"] for row in rows)
         panel.hlines(places, low, high, color=f"C{index}", linewidth=1.2)
         marks += panel.plot(value, places, "o", color=f"C{index}", markersize=4, clip_on=False)
     panel.set(xlabel="accuracy, %, with 95% intervals", xlim=(0, 100), ylim=(len(groups) - 0.5, -0.5))

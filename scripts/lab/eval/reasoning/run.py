@@ -6,8 +6,9 @@ from contextlib import closing
 from pathlib import Path
 from time import monotonic
 
-from ...record import Record, note, open_record
+from ...results import note
 from ...tables import Row
+from ..results import ArmResults, open_arm_results
 from .grading import ModelReply, grade
 from .local import LocalModel
 from .prompting import Answerer, Prompting
@@ -43,18 +44,18 @@ def graded(case: SuiteCase, reply: ModelReply) -> Row:
     }
 
 
-def regrade(record: Record, cases: dict[str, SuiteCase]) -> None:
+def regrade(results: ArmResults, cases: dict[str, SuiteCase]) -> None:
     """Stored replies are judged afresh, so that the models in one file are all held to the same rules."""
-    for readings in record.readings.values():
+    for readings in results.readings.values():
         for name in readings.keys() & cases.keys():
             (row,) = readings[name]
             if row["question"] != cases[name].question.text:
-                raise ValueError(f'{record.path} holds another question as "{name}"; choose another --json')
+                raise ValueError(f'{results.file.path} holds another question as "{name}"; choose another --json')
             readings[name] = [graded(cases[name], ModelReply(row["reply"], row["verdict"] == "cut off"))]
 
 
-def measure(model: Answerer, cases: Sequence[SuiteCase], prompting: Prompting, record: Record) -> None:
-    lacking = {case.name: case for case in cases if record.lacking([model.name], case.name)}
+def measure(model: Answerer, cases: Sequence[SuiteCase], prompting: Prompting, results: ArmResults) -> None:
+    lacking = {case.name: case for case in cases if results.lacking([model.name], case.name)}
     if not lacking:
         return
     note(f"{model.name}: {len(lacking)} questions to answer")
@@ -65,12 +66,12 @@ def measure(model: Answerer, cases: Sequence[SuiteCase], prompting: Prompting, r
             for name, reply in replies:
                 rows[name] = [graded(lacking[name], reply)]
                 if monotonic() - saved_at > SECONDS_A_SAVE:
-                    record.add(model.name, rows)
+                    results.add(model.name, rows)
                     note(f"{model.name}: {len(rows)} of {len(lacking)} answered")
                     saved_at = monotonic()
     finally:
         if rows:
-            record.add(model.name, rows)
+            results.add(model.name, rows)
 
 
 def run(
@@ -83,10 +84,10 @@ def run(
         "max_tokens": prompting.max_tokens,
         "messages": prompting.messages("{question}"),
     }
-    with open_record(path, settings, {}, summarise, plot_reasoning) as record:
-        regrade(record, {case.name: case for case in suite})
+    with open_arm_results(path, settings, {}, summarise, plot_reasoning) as results:
+        regrade(results, {case.name: case for case in suite})
         for model in models:
             with model.opened() as identity:
-                record.identify({model.name: identity})
-                measure(model, suite[:limit], prompting, record)
-        record.save()
+                results.identify({model.name: identity})
+                measure(model, suite[:limit], prompting, results)
+        results.save()

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from ....common.arguments import Device, Dtype, FourBit, Json, Model, Seed
+from ..choices import ModelSource
 
 
 def eval_vision(
@@ -34,7 +35,6 @@ def eval_vision(
         raise ValueError("there is nothing to ask about: give --data, --scenes or both")
     if ablate and not data:
         raise ValueError("--ablate needs held-out pictures in --data")
-    from ..arms import ModelSource
     from .evaluation import VisionControls, run
     from .exam import Exam
 

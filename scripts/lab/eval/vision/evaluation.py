@@ -12,17 +12,20 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from .....cache_norn import NornCache
 from .....vision_encoder import Projector
+from ....common.jobs import digest
 from ....common.prompts import IMAGE, encode_chat, encode_text, shared_length, text_part
 from ....common.source import load_norn, load_processor
 from ....engine.pictures import expand_placeholders
 from ....vision.alignment import Alignment, StandardisedProjector
 from ....vision.examples import read_class_folders
 from ....vision.features import Features
-from ...record import Record, digest, files_digest, note, open_record
+from ...provenance import files_digest
+from ...results import note
 from ...tables import Row
 from ..answers import generate
-from ..arms import ModelSource
+from ..choices import ModelSource
 from ..documents import Corpus, spread
+from ..results import ArmResults, open_arm_results
 from ..scoring import ANSWER_TOKENS
 from .exam import Exam, PictureCase, PictureQuestion, plot, summarise, unrelated_question
 
@@ -64,28 +67,28 @@ def run(source: ModelSource, exam: Exam, controls: VisionControls, path: Path | 
         identities |= {arm: {"donor": model.config.donor, "data": str(controls.ablate)} for arm in ABLATIONS}
     if controls.peer:
         identities["peer"] = {"name": controls.peer, "files": files_digest(controls.peer)}
-    with open_record(path, settings, identities, summarise, plot) as record:
+    with open_arm_results(path, settings, identities, summarise, plot) as results:
         corpus = Corpus(processor.tokenizer, controls.text)
-        if controls.text_model and record.lacking(["norn"], "text"):
+        if controls.text_model and results.lacking(["norn"], "text"):
             ids = list(islice(corpus.tokens_from(0), model.config.sliding_window + 128))
-            record.add("norn", {"text": [_compare_logits(model, load_norn(controls.text_model, *how), ids)]})
-        evaluator = PictureEvaluator(model, processor, cases, features, record)
+            results.add("norn", {"text": [_compare_logits(model, load_norn(controls.text_model, *how), ids)]})
+        evaluator = PictureEvaluator(model, processor, cases, features, results)
         evaluator.answer("norn", model.model.vision.projector, asked=len(cases))
         for index in range(min(controls.far, len(exam.photos))):
             evaluator.answer_far(index, list(islice(corpus.tokens_from(spread(index, exam.seed)), controls.distance)))
         if controls.ablate:
             evaluator.ablate(controls.ablate, len(exam.photos), controls.sample, exam.seed)
         if controls.peer:
-            _ask_peer(controls.peer, model, exam.photos[: controls.sample] + exam.scenes[: controls.sample], record)
+            _ask_peer(controls.peer, model, exam.photos[: controls.sample] + exam.scenes[: controls.sample], results)
 
 
 class PictureEvaluator:
     """Norn's part. A picture is read once, and each question continues from a copy of that state."""
 
     def __init__(
-        self, model: Any, processor: Any, cases: list[PictureCase], features: Features, record: Record
+        self, model: Any, processor: Any, cases: list[PictureCase], features: Features, results: ArmResults
     ) -> None:
-        self.model, self.processor, self.cases, self.features, self.record = model, processor, cases, features, record
+        self.model, self.processor, self.cases, self.features, self.results = model, processor, cases, features, results
         self.tokenizer = processor.tokenizer
         one, other = (self._encode(IMAGE, text_part(letter)) for letter in "AB")
         self.head = one[: shared_length(one, other)]
@@ -97,7 +100,7 @@ class PictureEvaluator:
         note(f"Asking {arm}")
         unsaved: dict[str, list[Row]] = {}
         for index, case in enumerate(self.cases[:count]):
-            if not self.record.lacking([arm], case.name):
+            if not self.results.lacking([arm], case.name):
                 continue
             tokens = self._tokens(projector, index)
             row: Row = {"norm": round(float(tokens.float().norm(dim=-1).mean() / alignment.text_norm), 4)}
@@ -106,14 +109,14 @@ class PictureEvaluator:
             rows = [row, *(self._ask(self._read(self.head, tokens), case.questions) if index < asked else [])]
             unsaved[case.name] = [{"case": case.name, **row} for row in rows]
             if index < asked and len(unsaved) == SAVE_EVERY:
-                self.record.add(arm, unsaved)
+                self.results.add(arm, unsaved)
                 unsaved = {}
-        self.record.add(arm, unsaved)
+        self.results.add(arm, unsaved)
 
     def answer_far(self, index: int, filler: list[int]) -> None:
         """The harder ways of asking: after a long text, with the picture last, and about something else."""
         case, unrelated = self.cases[index], unrelated_question(index)
-        if not self.record.lacking(["norn"], key := f"{len(filler)} after {case.name}"):
+        if not self.results.lacking(["norn"], key := f"{len(filler)} after {case.name}"):
             return
         note(f"Reading {len(filler):,} tokens after {case.name}")
         tokens, first = self._tokens(self.model.model.vision.projector, index), case.questions[0]
@@ -126,12 +129,12 @@ class PictureEvaluator:
         *ids, last = self._encode(text_part(first.text), IMAGE)
         rows += self._mark([first._replace(measure="named, picture last")], self._read(ids, tokens), [[last]])
         readings = {key: after, f"asides {case.name}": rows}
-        self.record.add("norn", {key: [{"case": case.name, **row} for row in rows] for key, rows in readings.items()})
+        self.results.add("norn", {key: [{"case": case.name, **row} for row in rows] for key, rows in readings.items()})
 
     def ablate(self, folder: Path, photos: int, asked: int, seed: int) -> None:
         examples = read_class_folders(folder)
         features = Features(self.model.model.vision, self.processor, examples)
-        for arm in self.record.lacking(list(ABLATIONS), self.cases[photos - 1].name):
+        for arm in self.results.lacking(list(ABLATIONS), self.cases[photos - 1].name):
             torch.manual_seed(seed)
             projector = StandardisedProjector(Projector(self.model.config), features)
             alignment = Alignment(self.model, self.tokenizer, examples, features, **ABLATIONS[arm])
@@ -169,8 +172,8 @@ def _compare_logits(model: Any, text_model: Any, ids: list[int]) -> Row:
     return {"tokens": len(ids), "logits equal": torch.equal(ours, theirs)}
 
 
-def _ask_peer(name: str, like: Any, cases: list[PictureCase], record: Record) -> None:
-    if not (cases := [case for case in cases if record.lacking(["peer"], case.name)]):
+def _ask_peer(name: str, like: Any, cases: list[PictureCase], results: ArmResults) -> None:
+    if not (cases := [case for case in cases if results.lacking(["peer"], case.name)]):
         return
     note(f"Asking {name}")
     peer = AutoModelForImageTextToText.from_pretrained(name, dtype=like.dtype, device_map=like.device)
@@ -178,7 +181,7 @@ def _ask_peer(name: str, like: Any, cases: list[PictureCase], record: Record) ->
     for case in cases:
         replies = _peer_replies(peer, processor, case.example.picture(), [question.text for question in case.questions])
         rows = [question.mark(reply) for question, reply in zip(case.questions, replies, strict=True)]
-        record.add("peer", {case.name: [{"case": case.name, **row} for row in rows]})
+        results.add("peer", {case.name: [{"case": case.name, **row} for row in rows]})
 
 
 @torch.no_grad()

@@ -8,10 +8,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from ....common.outputs import save_figure
 from ....vision.boxes import Box, parse_boxes
 from ....vision.examples import Example, from_scene, read_class_folders
 from ....vision.scenes import COLOURS, SHAPES, SIDES, draw_scenes
+from ...plots import panel_grid, save_figure
 from ...tables import Row, Tables, accuracy, bootstrap, by_arm
 from ..scoring import words
 
@@ -94,11 +94,9 @@ def summarise(rows: list[Row]) -> Tables:
 
 
 def plot(tables: Tables, path: Path) -> None:
-    from matplotlib.figure import Figure
-
     rows = tables["Answers"][::-1]
-    figure = Figure((8, 1 + 0.25 * len(rows)), layout="constrained")
-    axes, labels = figure.subplots(), [f"{row['arm']}: {row['measure']} ({row['n']})" for row in rows]
+    figure, (axes,) = panel_grid(1, columns=1, width=8, height=1 + 0.25 * len(rows))
+    labels = [f"{row['arm']}: {row['measure']} ({row['n']})" for row in rows]
     axes.barh(labels, [row["score"]["value"] for row in rows])
     axes.plot([row["shuffled"] or float("nan") for row in rows], labels, "k|", label="pictures shuffled")
     axes.set(xlim=(0, 1), xlabel="share right, or mean IoU of boxes")

@@ -8,15 +8,13 @@ from typing import Annotated, Any
 
 import typer
 
-OVERVIEW = "overview.png"
-
 
 def plot(folder: Annotated[Path, typer.Argument(exists=True, file_okay=False, help="Holds --json files.")]) -> None:
-    """Redraw the plot of each results file in a folder, and the overview of memory, speed and recall."""
-    from .bench.plots import plot_overview
-
-    drawers, found = _drawers(), {}
-    for path in sorted(folder.glob("*.json")):
+    """Redraw the plot of each results file in a folder."""
+    if not (paths := sorted(folder.glob("*.json"))):
+        raise FileNotFoundError(f"{folder} has no .json file")
+    drawers = _drawers()
+    for path in paths:
         try:
             results = json.loads(path.read_bytes())
             command = " ".join(shlex.split(results["command"])[1:3])
@@ -26,12 +24,6 @@ def plot(folder: Annotated[Path, typer.Argument(exists=True, file_okay=False, he
                 print(f"Drew {path.with_suffix('.png')}")
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{path} is not a results file as norn writes them: {error!r}") from None
-        found[path.stem] = results
-    if not found:
-        raise FileNotFoundError(f"{folder} has no .json file")
-    if {"bench-model", "recall"} <= found.keys():
-        plot_overview(found["bench-model"]["rows"], found["recall"]["summary"]["overall"], folder / OVERVIEW)
-        print(f"Drew {folder / OVERVIEW}")
 
 
 def _drawers() -> dict[str, tuple[str, Callable[[Any, Path], None]]]:
