@@ -1,6 +1,7 @@
 """The model, the product and the lab each import only from those before them, and nothing imports in a circle."""
 
 import ast
+import re
 import subprocess
 import sys
 from graphlib import TopologicalSorter
@@ -59,6 +60,12 @@ def test_no_package_or_module_imports_in_a_circle(depth):
             if ours != theirs and not ours.endswith("__init__"):
                 graph.setdefault(ours, set()).add(theirs)
     assert len(list(TopologicalSorter(graph).static_order())) > 30
+
+
+def test_no_two_classes_share_a_name_that_could_mean_anything():
+    classes = [name for path in FILES.values() for name in re.findall(r"(?m)^class (\w+)", path.read_text("utf-8"))]
+    vague = ("Run", "Plan", "Record", "Question", "Progress", "Exam", "Case", "Span", "Pair", "Stream", "Document")
+    assert "Question" in classes and [name for name in vague if classes.count(name) > 1] == []
 
 
 def test_importing_and_building_change_no_setting_of_the_process():

@@ -12,7 +12,15 @@ import transformers
 from huggingface_hub.dataclasses import type_validator
 from huggingface_hub.errors import HFValidationError, StrictDataclassError
 from huggingface_hub.utils import validate_repo_id
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from ...configuration_norn import NornConfig
 from ...contents_norn import SETTINGS, TOKENIZER, WEIGHTS, check_intact, locate_donor
@@ -61,7 +69,7 @@ def check_types(config: NornConfig) -> None:
         type_validator(field, getattr(config, field), numeric.get(kind, kind))
 
 
-def load_tokenizer(name: str, alone: bool = False) -> Any:
+def load_tokenizer(name: str, alone: bool = False) -> PreTrainedTokenizerBase:
     """With `alone`, there need be no model beside it."""
     config = None if alone else load_config(name)
     if Path(name).is_dir():
@@ -93,7 +101,7 @@ def load_model(
     only_generates: bool = False,  # it will not be trained or saved
     unquantised: list[str] | None = None,  # names of modules that NF4 leaves alone
     **overrides: Any,
-) -> Any:
+) -> PreTrainedModel:
     """A Norn model or a donor, in evaluation mode. `overrides` replace fields of its config."""
     config = load_config(name)
     if Path(name).is_dir():
@@ -133,19 +141,21 @@ def _without_load_report() -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-def load_norn(name: str, device: str = "auto", dtype: str = "auto", four_bit: bool = False, **overrides: Any) -> Any:
+def load_norn(
+    name: str, device: str = "auto", dtype: str = "auto", four_bit: bool = False, **overrides: Any
+) -> NornForCausalLM:
     """As `load_model`, for the commands that need a Norn model."""
     if (kind := load_config(name).model_type) != "norn":
         raise ValueError(f"{name} is a {kind} model, not a Norn model; make one with: norn convert {name} OUT")
     return load_model(name, device, dtype, four_bit, **overrides)
 
 
-def load_stored(name: str, **overrides: Any) -> Any:
+def load_stored(name: str, **overrides: Any) -> NornForCausalLM:
     """A Norn model as it is on disk: on the CPU, in its own dtype."""
     return load_norn(name, "cpu", str(load_config(name).dtype or torch.float32).removeprefix("torch."), **overrides)
 
 
-def speed_up(donor: Any) -> Any:
+def speed_up(donor: PreTrainedModel) -> PreTrainedModel:
     """Gives a donor on a CPU the faster products that Norn's own layers use."""
     for module in donor.modules():
         if is_plain_on_cpu(module):

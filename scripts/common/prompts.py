@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import Any
 
 from jinja2 import TemplateError
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
 
 Message = dict[str, Any]
@@ -31,14 +32,14 @@ def text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
 
 
-def end_tokens(model: Any, tokenizer: Any = None) -> set[int]:
+def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None = None) -> set[int]:
     """The ids that end a reply."""
     ends = model.generation_config.eos_token_id
     listed = [*(ends if isinstance(ends, list) else [ends]), getattr(tokenizer, "eos_token_id", None)]
     return {token for token in (*listed, turn_end(tokenizer)) if token is not None}
 
 
-def turn_end(tokenizer: Any) -> int | None:
+def turn_end(tokenizer: PreTrainedTokenizerBase) -> int | None:
     """The control token with which the chat template ends a reply."""
     if not getattr(tokenizer, "chat_template", None):
         return None
@@ -48,7 +49,7 @@ def turn_end(tokenizer: Any) -> int | None:
     return tokenizer.convert_tokens_to_ids(found[0]) if found else None
 
 
-def try_render(tokenizer: Any, conversation: list[Message], **arguments: Any) -> str | None:
+def try_render(tokenizer: PreTrainedTokenizerBase, conversation: list[Message], **arguments: Any) -> str | None:
     """None if the chat template refuses the conversation."""
     try:
         return _render(tokenizer, conversation, **arguments)
@@ -56,13 +57,13 @@ def try_render(tokenizer: Any, conversation: list[Message], **arguments: Any) ->
         return None
 
 
-def encode_text(tokenizer: Any, text: str) -> list[int]:
+def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     """The ids of `text` alone: no start token, and no control tokens."""
     return encode_in_windows(partial(encode_marked_chat, tokenizer), _mark(text, control_tokens(tokenizer)))
 
 
 def encode_chat(
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     messages: list[Message],
     tools: list[dict[str, Any]] | None = None,
     add_generation_prompt: bool = True,
@@ -126,7 +127,7 @@ def _window_ids(encode: Callable[[str], list[int]], text: str) -> Iterator[list[
     yield encode(text[start:])[given:]
 
 
-def _render(tokenizer: Any, messages: list[Message], **arguments: Any) -> str:
+def _render(tokenizer: PreTrainedTokenizerBase, messages: list[Message], **arguments: Any) -> str:
     try:
         return tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
     except (TemplateError, TypeError) as error:  # the second is how a template meets a field of another type
@@ -147,7 +148,7 @@ def shared_length(first: list[int], second: list[int]) -> int:
     return next(differences, min(len(first), len(second)))
 
 
-def control_tokens(tokenizer: Any) -> re.Pattern[str]:
+def control_tokens(tokenizer: PreTrainedTokenizerBase) -> re.Pattern[str]:
     """Special tokens, and tags such as `<think>` that a tokenizer adds without calling them special."""
     added = tokenizer.added_tokens_decoder.values()
     tokens = [token.content for token in added if token.special or re.fullmatch(r"<.+>", token.content)]
@@ -177,7 +178,9 @@ def _mark(value: Any, controls: re.Pattern[str]) -> Any:
     return mark_control_tokens(value, controls)
 
 
-def _tools_as_text(tokenizer: Any, messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
+def _tools_as_text(
+    tokenizer: PreTrainedTokenizerBase, messages: list[Message], tools: list[dict[str, Any]] | None
+) -> list[Message]:
     """Renders with Norn's template, and cuts the result into system, user and assistant messages again."""
     edge = uuid.uuid4().hex
     template = CHAT_TEMPLATE.replace("<|im_start|>", edge).replace("<|im_end|>", edge)

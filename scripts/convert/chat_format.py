@@ -5,7 +5,7 @@ from importlib.resources import files
 from math import inf
 from typing import Any
 
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..common.loading import load_tokenizer
 from ..common.prompts import CHAT_TEMPLATE, control_tokens, shared_length, try_render, turn_end
@@ -51,7 +51,7 @@ def make_tokenizer(donor: Donor) -> Any:
     return with_chat_format(load_tokenizer(str(donor.folder)))
 
 
-def with_chat_format(tokenizer: Any) -> Any:
+def with_chat_format(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
     """Gives `tokenizer` the templates of a Norn model, and makes control tokens in messages stay text."""
     if not tokenizer.chat_template:
         tokenizer.chat_template = _template_for_base_model(tokenizer)
@@ -67,7 +67,7 @@ def with_chat_format(tokenizer: Any) -> Any:
     return tokenizer
 
 
-def _template_for_base_model(tokenizer: Any) -> str:
+def _template_for_base_model(tokenizer: PreTrainedTokenizerBase) -> str:
     """Norn's, with the start token that the model was trained behind, and an end that is one of its tokens."""
     template = CHAT_TEMPLATE
     if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]:
@@ -77,7 +77,7 @@ def _template_for_base_model(tokenizer: Any) -> str:
     return template
 
 
-def _with_system_turn(tokenizer: Any, template: str) -> str:
+def _with_system_turn(tokenizer: PreTrainedTokenizerBase, template: str) -> str:
     """Mistral's templates refuse a system prompt, or make it part of the first or of the latest user message."""
     merged = {**USER, "content": f"{SYSTEM['content']}\n\n{USER['content']}"}
     given, *without_system = (
@@ -88,11 +88,11 @@ def _with_system_turn(tokenizer: Any, template: str) -> str:
     return SYSTEM_TURN + template if lacks_one and not template.startswith(SYSTEM_TURN) else template
 
 
-def _renders(tokenizer: Any, template: str | None) -> list[str | None]:
+def _renders(tokenizer: PreTrainedTokenizerBase, template: str | None) -> list[str | None]:
     return [try_render(tokenizer, chat_template=template, add_generation_prompt=True, **probe) for probe in PROBES]
 
 
-def system_markers(tokenizer: Any) -> dict[str, Any]:
+def system_markers(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
     """The config fields by which the model recognises a system turn; none if the template does not mark one."""
     texts = [try_render(tokenizer, [{**SYSTEM, "content": word}, USER]) for word in ("Alpha", "Omega")]
     if None in texts:
@@ -109,7 +109,7 @@ def system_markers(tokenizer: Any) -> dict[str, Any]:
     return {"system_start_ids": first[:opening], "system_end_id": end}
 
 
-def make_generation_config(donor: Donor, tokenizer: Any) -> GenerationConfig:
+def make_generation_config(donor: Donor, tokenizer: PreTrainedTokenizerBase) -> GenerationConfig:
     """The donor's stop tokens and the template's, with the donor's sampling, or Norn's if it has none."""
     file = donor.folder / "generation_config.json"
     try:
@@ -138,7 +138,7 @@ def _sampling(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | ({"top_k": 0} if settings.get("top_k") == -1 else {})  # vLLM's way to say "all"
 
 
-def _tokens(settings: dict[str, Any], tokenizer: Any, vocab_size: int) -> dict[str, Any]:
+def _tokens(settings: dict[str, Any], tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> dict[str, Any]:
     """An id outside the vocabulary, such as -1, stands for none."""
 
     def known(*tokens: Any) -> list[int]:

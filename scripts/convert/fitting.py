@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from rich.console import Console
 from rich.progress import Progress as Bars
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
 from ...configuration_norn import NornConfig
 from ..common.devices import pick_device, pick_dtype
@@ -33,7 +33,9 @@ class FitOptions(NamedTuple):
     four_bit: bool
 
 
-def fit(donor: Donor, config: NornConfig, tokenizer: Any, fitting: FitOptions, resume_file: Path) -> AddedWeights:
+def fit(
+    donor: Donor, config: NornConfig, tokenizer: PreTrainedTokenizerBase, fitting: FitOptions, resume_file: Path
+) -> AddedWeights:
     """Dividing the slots sets the config's `slot_shares`."""
     device, console = pick_device(fitting.device), Console(stderr=True)
     dtype = torch.bfloat16 if pick_dtype(fitting.dtype, device) == torch.bfloat16 else torch.float32
@@ -73,7 +75,7 @@ def fit(donor: Donor, config: NornConfig, tokenizer: Any, fitting: FitOptions, r
     return AddedWeights.of(state.added, donor, config, training)
 
 
-def _own_prose(donor: Donor, tokenizer: Any, fitting: FitOptions, bars: Bars) -> list[str]:
+def _own_prose(donor: Donor, tokenizer: PreTrainedTokenizerBase, fitting: FitOptions, bars: Bars) -> list[str]:
     prose = write_prose(_load_writer(donor, fitting), tokenizer, fitting.tokens, fitting.seed, bars)
     torch.cuda.empty_cache()
     return prose

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ...cache_norn import write_tensors
 from ...identity_norn import weights_digest
+from ...modeling_norn import NornForCausalLM
 from ..common.files import read_noted_tensors
 
 FORMAT = "norn-projector-1"
@@ -21,7 +22,7 @@ class ProjectorFile(NamedTuple):
     notes: dict[str, Any]  # the config fields and weights that it was trained with, and what it knows
 
     @classmethod
-    def of(cls, model: Any, knows: str) -> "ProjectorFile":
+    def of(cls, model: NornForCausalLM, knows: str) -> "ProjectorFile":
         config, vision = model.config, model.model.vision
         notes = {
             "settings": {"projector_size": config.projector_size, "merge_patches": config.merge_patches},

@@ -9,6 +9,7 @@ import torch
 from jinja2 import TemplateError
 from tokenizers import decoders
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..common.prompts import control_tokens, encode_chat, encode_text
@@ -29,7 +30,7 @@ def hologram_depth(layers: int) -> int:
     return max(1, round(layers / 10))
 
 
-def describe_vocabulary(tokenizer: Any) -> Vocabulary:
+def describe_vocabulary(tokenizer: PreTrainedTokenizerBase) -> Vocabulary:
     spelled, is_control = _spell_tokens(tokenizer), control_tokens(tokenizer).fullmatch
     controls = {token for token, entry in tokenizer.added_tokens_decoder.items() if is_control(entry.content)}
     tensors = {
@@ -46,7 +47,7 @@ def describe_vocabulary(tokenizer: Any) -> Vocabulary:
     return Vocabulary(settings, {f"model.spelling.{name}": tensor for name, tensor in tensors.items()})
 
 
-def _spell_tokens(tokenizer: Any) -> list[bytes]:
+def _spell_tokens(tokenizer: PreTrainedTokenizerBase) -> list[bytes]:
     """Decoding would not do, since a token may hold part of a character."""
     byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
     is_byte_level = isinstance(tokenizer.backend_tokenizer.decoder, decoders.ByteLevel)
@@ -63,7 +64,7 @@ def _spell_tokens(tokenizer: Any) -> list[bytes]:
     return [spell(token, names.get(token, "")) for token in range(max(names) + 1)]
 
 
-def _turn_markers(tokenizer: Any, spelled: list[bytes], controls: set[int]) -> list[dict[str, Any]]:
+def _turn_markers(tokenizer: PreTrainedTokenizerBase, spelled: list[bytes], controls: set[int]) -> list[dict[str, Any]]:
     """Read off what the template puts between messages. Empty if it does not mark turns with control tokens."""
 
     def gaps(encode: Any, *messages: dict[str, Any]) -> list[list[int]]:

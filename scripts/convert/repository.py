@@ -3,10 +3,9 @@
 import json
 import shutil
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData, split_torch_state_dict_into_shards
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import custom_object_save
 
 from ...cache_norn import write_tensors
@@ -28,7 +27,7 @@ def write_repository(
     donor: Donor,
     config: NornConfig,
     generation: GenerationConfig,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     added: AddedWeights,
     vision: Vision | None,
 ) -> None:
@@ -59,7 +58,7 @@ def write_repository(
     _card(donor, config, added, vision).save(folder / CARD)
 
 
-def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
+def _save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     try:
         tokenizer.save_pretrained(folder)
     except Exception as error:  # the tokenizers library raises nothing narrower, even for a full disk

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from ...configuration_norn import NornConfig
 from ...processing_norn import NornProcessor
@@ -37,7 +38,7 @@ class Vision(NamedTuple):
     knows: str
 
 
-def make_vision(choices: VisionChoices, donor: Donor, tokenizer: Any) -> Vision:
+def make_vision(choices: VisionChoices, donor: Donor, tokenizer: PreTrainedTokenizerBase) -> Vision:
     """Also gives `tokenizer` a placeholder, and a chat template that takes image parts."""
     import_module("PIL")  # so that a missing extra is named
     tower = _load_tower(choices.tower, donor.dtype)
@@ -79,7 +80,7 @@ def _load_tower(name: str, dtype: torch.dtype) -> Any:
     return tower
 
 
-def _choose_placeholder(tokenizer: Any, donor: Donor) -> str:
+def _choose_placeholder(tokenizer: PreTrainedTokenizerBase, donor: Donor) -> str:
     """The vocabulary never grows, since that would change the text's logits."""
     if PLACEHOLDER in tokenizer.get_added_vocab() or len(tokenizer) < donor.config.vocab_size:
         tokenizer.add_tokens([PLACEHOLDER], special_tokens=True)

@@ -6,8 +6,12 @@ from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedTokenizerBase
+
 from ...cache_norn import NornCache
 from ...identity_norn import origin_of
+from ...modeling_norn import NornForCausalLM
+from ...processing_norn import NornProcessor
 from ..common.files import Document
 from ..common.prompts import Message, shared_length, text_part
 from .events import Done, Event, Settings
@@ -34,7 +38,12 @@ class Citation(NamedTuple):
 
 class Conversation:
     def __init__(
-        self, model: Any, tokenizer: Any, system: str | None = None, think: bool = True, processor: Any = None
+        self,
+        model: NornForCausalLM,
+        tokenizer: PreTrainedTokenizerBase,
+        system: str | None = None,
+        think: bool = True,
+        processor: NornProcessor | None = None,
     ) -> None:
         self.engine, self.think, self.processor = Engine(model, tokenizer), think, processor
         self.messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]

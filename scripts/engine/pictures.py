@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
+from ...processing_norn import NornProcessor, from_base64, open_picture
 from ...recall_transcript import Span
 from ..common.prompts import Message, encode_chat, text_part
 from .snapshots import as_array
@@ -50,15 +52,19 @@ class Prompt(NamedTuple):
         return [picture.pixels for picture in self.pictures if start <= picture.start < stop]
 
 
-def encode_prompt(tokenizer: Any, processor: Any, messages: list[Message], *args: Any, **kwargs: Any) -> Prompt:
+def encode_prompt(
+    tokenizer: PreTrainedTokenizerBase,
+    processor: NornProcessor | None,
+    messages: list[Message],
+    *args: Any,
+    **kwargs: Any,
+) -> Prompt:
     """As `encode_chat`. An image part holds its picture as `base64`: nothing here opens a path or an address."""
     encoded = [part["base64"] for message in messages for part in parts_of(message) if part["type"] == "image"]
     if not encoded:
         return Prompt(encode_chat(tokenizer, messages, *args, **kwargs))
     if processor is None:
         raise ValueError(NO_VISION)
-    from ...processing_norn import from_base64, open_picture
-
     ids, starts = expand_placeholders(encode_chat(tokenizer, messages, *args, **kwargs), processor)
     if len(starts) != len(encoded):
         raise ValueError(f"the model's chat template placed {len(starts)} of the {len(encoded)} pictures")
@@ -70,7 +76,7 @@ def encode_prompt(tokenizer: Any, processor: Any, messages: list[Message], *args
     return Prompt(ids, tuple(pictures))
 
 
-def expand_placeholders(ids: list[int], processor: Any) -> tuple[list[int], list[int]]:
+def expand_placeholders(ids: list[int], processor: NornProcessor) -> tuple[list[int], list[int]]:
     """Repeats each placeholder for all of its picture's tokens. Also returns where each picture starts."""
     expanded: list[int] = []
     starts = []
@@ -83,7 +89,7 @@ def expand_placeholders(ids: list[int], processor: Any) -> tuple[list[int], list
     return expanded, starts
 
 
-def image_part(picture: Any, processor: Any) -> dict[str, str]:
+def image_part(picture: Any, processor: NornProcessor | None) -> dict[str, str]:
     """A Pillow picture as part of a message: at the size that the model sees, so that a conversation stays small."""
     if processor is None:
         raise ValueError(NO_VISION)

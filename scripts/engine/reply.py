@@ -3,8 +3,9 @@
 import json
 from collections import deque
 from collections.abc import Collection
-from typing import Any, Literal
+from typing import Literal
 
+from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_parsing.token_ids import TokenIdDecoder
 
 from .events import Content, Part, Settings, ToolCall
@@ -14,7 +15,9 @@ PROMPT_TAIL = 16  # tokens in which a template may have opened a thought
 
 
 class Reply:
-    def __init__(self, tokenizer: Any, prompt: list[int], settings: Settings, end_tokens: Collection[int]) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, prompt: list[int], settings: Settings, end_tokens: Collection[int]
+    ) -> None:
         self.tokens: list[int] = []
         self.parts: list[Part] = []
         self.finish_reason: Literal["stop", "length"] | None = None

@@ -5,7 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MinPLogitsWarper, TopPLogitsWarper
+from transformers import (
+    GenerationConfig,
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from .events import Settings
 
@@ -14,15 +20,20 @@ GREEDY_BELOW = 1e-4
 
 
 class Sampler:
-    def __init__(self, settings: Settings, generation_config: Any) -> None:
+    def __init__(self, settings: Settings, generation_config: GenerationConfig) -> None:
         def choose(name: str) -> Any:
             values = (getattr(settings, name), getattr(generation_config, name), FALLBACKS[name])
             return next(value for value in values if value is not None)
 
         samples = generation_config.do_sample or settings.temperature is not None
         self._temperature = choose("temperature") if samples else 0.0
-        self._top_k, self._repetition = choose("top_k"), choose("repetition_penalty")
+        self._top_k, self._repetition = (
+            choose("top_k"),
+            RepetitionPenaltyLogitsProcessor(float(choose("repetition_penalty"))),
+        )
         self._warpers = [TopPLogitsWarper(choose("top_p")), MinPLogitsWarper(choose("min_p"))]
+        if self._temperature >= GREEDY_BELOW:
+            self._warpers.insert(0, TemperatureLogitsWarper(float(self._temperature)))
         self._presence, self._frequency = settings.presence_penalty, settings.frequency_penalty
         self._generator = torch.Generator()
         if settings.seed is None:
@@ -37,16 +48,15 @@ class Sampler:
         if self._temperature < GREEDY_BELOW:
             return int(logits.argmax())
         scores, tokens = logits.topk(min(self._top_k or len(logits), len(logits)))
-        scores = scores[None] / self._temperature
+        scores = scores[None]
         for warper in self._warpers:
             scores = warper(None, scores)
         return int(tokens[torch.multinomial(scores[0].softmax(0), 1, generator=self._generator)])
 
     def _penalise(self, logits: Tensor, written: list[int]) -> None:
         """Only the reply's own tokens count: a penalty on the prompt would punish quoting a document."""
-        if not written or (self._repetition, self._presence, self._frequency) == (1, 0, 0):
+        if not written or (self._repetition.penalty, self._presence, self._frequency) == (1, 0, 0):
             return
         tokens, counts = torch.tensor(written).unique(return_counts=True)
-        seen = logits[tokens]
-        seen = torch.where(seen > 0, seen / self._repetition, seen * self._repetition)
+        seen = self._repetition(tokens[None], logits[None])[0, tokens]
         logits[tokens] = seen - self._presence - self._frequency * counts

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from ...cache_norn import NornCache
+from ...modeling_norn import NornForCausalLM
 from ...recall_norn import Source, recall_rows, reread
 from ...recall_transcript import Transcript, skimmed_spans
 from ...trace_norn import trace_memory
@@ -57,7 +59,9 @@ class Job:
 class Engine:
     """Belongs to one thread. A job with `max_tokens=0` only reads its prompt, and leaves a snapshot of it."""
 
-    def __init__(self, model: Any, tokenizer: Any, max_batch: int = 1, snapshots: int = 8) -> None:
+    def __init__(
+        self, model: NornForCausalLM, tokenizer: PreTrainedTokenizerBase, max_batch: int = 1, snapshots: int = 8
+    ) -> None:
         self.model, self.tokenizer, self.max_batch = model, tokenizer, max_batch
         self.snapshots = Snapshots(snapshots)
         self.piece = CPU_PIECE if model.device.type == "cpu" else GPU_PIECE

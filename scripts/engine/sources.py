@@ -2,8 +2,9 @@
 
 import unicodedata
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from ...modeling_norn import NornForCausalLM
 from ..common.prompts import Message
 from .events import Done
 from .pictures import parts_of
@@ -20,7 +21,7 @@ def message_text(message: Message) -> str:
     return "".join(part["text"] for part in parts_of(message) if part["type"] == "text")
 
 
-def locate_sources(model: Any, done: Done, texts: Sequence[str]) -> list[Place | None]:
+def locate_sources(model: NornForCausalLM, done: Done, texts: Sequence[str]) -> list[Place | None]:
     """None for a source that the chat template wrote itself. A repeated sentence is told from its twins by counting."""
     if not done.sources:
         return []

@@ -9,9 +9,10 @@ import jinja2
 import numpy as np
 import torch
 from tokenizers.decoders import DecodeStream
+from transformers import PreTrainedTokenizerBase
 
 from ...cache_norn import NornCache
-from ...modeling_norn import PREFILL_CHUNK
+from ...modeling_norn import PREFILL_CHUNK, NornForCausalLM
 from ...recall_archive import PASSAGE, Archive
 from ...recall_norn import Source, recall, start_search
 from ...recall_search import standardised
@@ -51,7 +52,7 @@ class ShadedText(NamedTuple):
 
 
 @torch.no_grad()
-def read(model: Any, tokenizer: Any, text: str, question: str | None = None) -> Reading:
+def read(model: NornForCausalLM, tokenizer: PreTrainedTokenizerBase, text: str, question: str | None = None) -> Reading:
     """With a question, the text is read as `norn chat` would read the two."""
     if question is None:
         ids = tokenizer.encode("") + encode_text(tokenizer, text)  # the first is the start token, if there is one
@@ -142,7 +143,7 @@ def _shade(share: float) -> int:
     return int(np.ceil(share * SHADES))
 
 
-def _memory_is_silent(model: Any) -> bool:
+def _memory_is_silent(model: NornForCausalLM) -> bool:
     """Conversion starts every output projection at zero, and only training moves it. NF4 hides the weights."""
     projections = [memory.out_proj for memory in memories_of(model)]
     probe = partial(torch.randn, 1, device=model.device, dtype=model.dtype)

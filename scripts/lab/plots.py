@@ -26,7 +26,7 @@ def values_and_ends(estimates: Iterable[Estimate]) -> np.ndarray:
     return np.array([[each.get(end, each["value"]) for end in ("value", "low", "high")] for each in estimates]).T
 
 
-def error_bars(estimates: Iterable[Estimate]) -> dict[str, np.ndarray]:
+def error_bars(estimates: Iterable[Estimate]) -> dict[str, Any]:
     """As matplotlib takes them."""
     value, low, high = values_and_ends(estimates)
     return {"y": value, "yerr": np.abs([value - low, high - value])}

@@ -10,8 +10,10 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BeforeValidator, Field
+from transformers import PreTrainedTokenizerBase
 
 from ...contents_norn import public_donor
+from ...processing_norn import NornProcessor
 from ..engine.events import DEFAULT_MAX_TOKENS, Content, Done, Part, Progress, Reasoning, Settings, ToolCall, text_of
 from ..engine.pictures import Prompt
 from .errors import ApiError
@@ -100,7 +102,7 @@ class GenerateBody(OllamaBody):
         system = [Message.model_validate({"role": "system", "content": self.system})] if self.system else []
         return [*system, Message.model_validate({"role": "user", "content": self.prompt, "images": self.images})]
 
-    def encode(self, tokenizer: Any, processor: Any, limit: int) -> Prompt:
+    def encode(self, tokenizer: PreTrainedTokenizerBase, processor: NornProcessor | None, limit: int) -> Prompt:
         if self.raw and self.images:
             raise ApiError(400, "a raw prompt cannot have pictures", "images")
         return encode_raw(tokenizer, self.prompt, limit) if self.raw else super().encode(tokenizer, processor, limit)

@@ -9,7 +9,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BeforeValidator, Field
+from transformers import PreTrainedTokenizerBase
 
+from ...processing_norn import NornProcessor
 from ..engine.events import DEFAULT_MAX_TOKENS, Content, Done, Part, Progress, Reasoning, Settings, ToolCall
 from ..engine.pictures import Prompt
 from .errors import ApiError
@@ -120,7 +122,7 @@ class CompletionBody(OpenAIBody):
     def settings(self) -> Settings:
         return Settings(max_tokens=self.max_tokens, raw=True, **self.shared_settings())
 
-    def encode(self, tokenizer: Any, processor: Any, limit: int) -> Prompt:
+    def encode(self, tokenizer: PreTrainedTokenizerBase, processor: NornProcessor | None, limit: int) -> Prompt:
         vocabulary = range(len(tokenizer))
         match self.prompt:
             case str(text) | [str(text)]:

@@ -14,7 +14,9 @@ from pydantic import (
     model_validator,
 )
 from pydantic_core import from_json
+from transformers import PreTrainedTokenizerBase
 
+from ...processing_norn import NornProcessor
 from ..common.prompts import encode_in_windows
 from ..engine.events import Settings
 from ..engine.pictures import Prompt, encode_prompt
@@ -130,7 +132,7 @@ class GenerationBody(Schema):
     surprise_threshold: Probability = 0.5
     logprobs: Annotated[Any, unsupported(NO_LOGPROBS)] = None
 
-    def encode(self, tokenizer: Any, processor: Any, limit: int) -> Prompt:
+    def encode(self, tokenizer: PreTrainedTokenizerBase, processor: NornProcessor | None, limit: int) -> Prompt:
         messages, settings = [message.for_template() for message in self.conversation()], self.settings()
         options = {"enable_thinking": self.effort() != "none", "continue_final_message": settings.continues}
         return encode_prompt(tokenizer, processor, messages, settings.tools, token_limit=limit, **options)
@@ -232,6 +234,6 @@ def tool_schemas(tools: list[Tool]) -> list[dict[str, Any]] | None:
     return [tool.model_dump() for tool in tools] or None
 
 
-def encode_raw(tokenizer: Any, text: str, limit: int) -> Prompt:
+def encode_raw(tokenizer: PreTrainedTokenizerBase, text: str, limit: int) -> Prompt:
     """The caller writes the whole prompt here, so its control tokens count as such."""
     return Prompt(encode_in_windows(tokenizer.encode, text, limit))

@@ -7,7 +7,10 @@ from typing import Annotated, Any
 
 import torch
 from fastapi import Depends, Request
+from transformers import PreTrainedTokenizerBase
 
+from ...modeling_norn import NornForCausalLM
+from ...processing_norn import NornProcessor
 from ..common.prompts import TooManyTokensError
 from ..engine.events import Done
 from ..engine.scheduler import Emit, Engine, Job
@@ -21,7 +24,14 @@ THREADS = 2  # for each size of request, so that books do not hold up a question
 
 
 class Service:
-    def __init__(self, model: Any, tokenizer: Any, name: str, limits: Limits, processor: Any = None) -> None:
+    def __init__(
+        self,
+        model: NornForCausalLM,
+        tokenizer: PreTrainedTokenizerBase,
+        name: str,
+        limits: Limits,
+        processor: NornProcessor | None = None,
+    ) -> None:
         self.processor = processor
         self.model, self.tokenizer, self.name, self.limits = model, tokenizer, name, limits
         self.created = int(time.time())

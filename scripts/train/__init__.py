@@ -7,6 +7,7 @@ import typer
 
 from ..common.arguments import Device, Dtype, FourBit, Model, Overwrite, Seed
 from ..common.outputs import check_weights_output
+from .recipe import Recipe
 
 app = typer.Typer(help="Train a Norn model. Run a command again to resume it.", no_args_is_help=True)
 
@@ -52,10 +53,21 @@ def distill(
     from .distillation import distill
     from .run import TrainingRun
 
-    with TrainingRun(
-        out, steps, segment, batch, accumulate, rate, optimizer, save_every, device, dtype, seed, overwrite
-    ) as run:
-        distill(run, model, donor, teacher, adapters, data, length, four_bit, save_weights)
+    recipe = Recipe(
+        steps=steps, segment=segment, batch=batch, accumulate=accumulate, rate=rate, optimizer=optimizer, seed=seed
+    )
+    with TrainingRun(out, recipe, save_every=save_every, device=device, dtype=dtype, overwrite=overwrite) as run:
+        distill(
+            run,
+            model,
+            donor_name=donor,
+            teacher_name=teacher,
+            adapters=adapters,
+            data=data,
+            length=length,
+            four_bit=four_bit,
+            save_weights=save_weights,
+        )
 
 
 @app.command()
@@ -93,10 +105,21 @@ def finetune(
 
     if rate is None:
         rate = 2e-5 if method == "full" else 2e-4
-    with TrainingRun(
-        out, steps, segment, batch, accumulate, rate, optimizer, save_every, device, dtype, seed, overwrite
-    ) as run:
-        finetune(run, model, data, rehearse or [], rehearsal_share, length, "qlora" if four_bit else method, rank)
+    recipe = Recipe(
+        steps=steps, segment=segment, batch=batch, accumulate=accumulate, rate=rate, optimizer=optimizer, seed=seed
+    )
+    with TrainingRun(out, recipe, save_every=save_every, device=device, dtype=dtype, overwrite=overwrite) as run:
+        method = "qlora" if four_bit else method
+        finetune(
+            run,
+            model,
+            data=data,
+            rehearse=rehearse or [],
+            share=rehearsal_share,
+            length=length,
+            method=method,
+            rank=rank,
+        )
 
 
 @app.command()
@@ -122,7 +145,8 @@ def pretrain(
     from .pretraining import pretrain
     from .run import TrainingRun
 
-    with TrainingRun(
-        out, steps, segment, batch, accumulate, rate, optimizer, save_every, device, dtype, seed, overwrite
-    ) as run:
+    recipe = Recipe(
+        steps=steps, segment=segment, batch=batch, accumulate=accumulate, rate=rate, optimizer=optimizer, seed=seed
+    )
+    with TrainingRun(out, recipe, save_every=save_every, device=device, dtype=dtype, overwrite=overwrite) as run:
         pretrain(run, config, tokenizer, data, length)

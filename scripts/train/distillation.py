@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from rich.progress import track
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...cache_norn import write_tensors
+from ...modeling_norn import NornForCausalLM
 from ..common.loading import load_model, load_norn, load_stored, load_tokenizer, speed_up
 from ..convert.added import AddedWeights
 from ..convert.donor import Donor
@@ -45,7 +46,7 @@ class DistillationTrainer(SegmentTrainer):
         self.head = head  # the teacher's. Models pad a vocabulary by different amounts, so the shorter one counts
         super().__init__(*args, **kwargs)
 
-    def compute_loss(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Tensor, **_: Any) -> Tensor:
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Tensor, **_: Any) -> Tensor:
         scored = (inputs["labels"][0] != IGNORED).nonzero()[:, 0]
         logits = model(inputs["input_ids"], cache=inputs["cache"], logits_to_keep=scored).logits[..., : len(self.head)]
         with torch.no_grad():
@@ -57,6 +58,7 @@ class DistillationTrainer(SegmentTrainer):
 def distill(
     run: TrainingRun,
     name: str,
+    *,
     donor_name: str | None,
     teacher_name: str | None,
     adapters: bool,
@@ -73,13 +75,13 @@ def distill(
         raise ValueError(f"{name} has no memory to train")
     donor = _donor_of(stored, name, donor_name) if save_weights or not teacher_name else None
     teacher = Donor(teacher_name) if teacher_name else donor
-    assert teacher is not None and run.steps
+    assert teacher is not None and run.recipe.steps
     if teacher_name and load_tokenizer(teacher_name).get_vocab() != tokenizer.get_vocab():
         raise ValueError(f"{teacher_name} does not have the vocabulary of {name}")
     if not config.sliding_window < length <= teacher.reach:
         raise ValueError(f"--length must be over the window, {config.sliding_window}, and at most {teacher.reach}")
 
-    input_ids = build_calibration(texts, tokenizer, run.steps * run.batch, length, run.seed)
+    input_ids = build_calibration(texts, tokenizer, run.recipe.steps * run.recipe.batch, length, run.recipe.seed)
     job = ["teacher", teacher.digest, hashlib.sha256(input_ids.numpy().tobytes()).hexdigest(), four_bit]
     dataset = TeacherStates(input_ids, run.folder_for(job), config.sliding_window)
     _read_with_teacher(run, teacher, dataset, four_bit)
@@ -106,7 +108,7 @@ def distill(
     run.finish(trainer, tokenizer, build, note)
 
 
-def _donor_of(model: Any, name: str, donor_name: str | None) -> Donor:
+def _donor_of(model: NornForCausalLM, name: str, donor_name: str | None) -> Donor:
     if not (donor_name := donor_name or model.config.donor):
         raise ValueError(f"{name} names no donor; pass --donor")
     donor = Donor(donor_name)

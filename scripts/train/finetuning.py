@@ -6,6 +6,7 @@ from itertools import zip_longest
 from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..common.data import read_records
 from ..common.loading import load_norn, load_stored, load_tokenizer
@@ -14,7 +15,15 @@ from .sequences import PackedSequences, TokenDocument, chat_documents, text_docu
 
 
 def finetune(
-    run: TrainingRun, name: str, data: list[str], rehearse: list[str], share: float, length: int, method: str, rank: int
+    run: TrainingRun,
+    name: str,
+    *,
+    data: list[str],
+    rehearse: list[str],
+    share: float,
+    length: int,
+    method: str,
+    rank: int,
 ) -> None:
     tokenizer = load_tokenizer(name)
     records = (record for source in data for record in read_records(source))
@@ -23,10 +32,10 @@ def finetune(
     wanted = int(sum(len(document.ids) for document in documents) * share / (1 - share))
     if wanted:
         documents += up_to(_rehearsal(tokenizer, rehearse, min(length, max(wanted, 2))), wanted)
-    random.Random(run.seed).shuffle(documents)
+    random.Random(run.recipe.seed).shuffle(documents)
     dataset = PackedSequences(documents, length)
 
-    def with_adapters(model: Any) -> Any:
+    def with_adapters(model: PreTrainedModel) -> Any:
         from peft import LoraConfig, get_peft_model
 
         return get_peft_model(model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
@@ -48,7 +57,7 @@ def finetune(
     run.finish(trainer, tokenizer, build, note)
 
 
-def _rehearsal(tokenizer: Any, sources: list[str], length: int) -> Iterator[TokenDocument]:
+def _rehearsal(tokenizer: PreTrainedTokenizerBase, sources: list[str], length: int) -> Iterator[TokenDocument]:
     """Takes from the sources in turn."""
 
     def documents(source: str) -> Iterator[TokenDocument]:

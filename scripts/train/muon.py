@@ -1,10 +1,10 @@
 """Unitary Muon: each matrix moves along the orthogonal factor of its momentum."""
 
 from collections import defaultdict
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 MOMENTUM, DECAY = 0.98, 0.05
 SHARPENINGS = 24  # each lifts a small singular value by 15 / 8, so those from about 1e-6 of the norm reach 1
@@ -28,7 +28,7 @@ def polar(matrices: Tensor) -> Tensor:
 class UnitaryMuon(torch.optim.AdamW):
     """The weights of linear layers take Muon's steps. Embeddings, the head and all the rest take AdamW's."""
 
-    def __init__(self, model: Any, rate: float) -> None:
+    def __init__(self, model: PreTrainedModel, rate: float) -> None:
         head = model.get_output_embeddings()
         linear = {module.weight for module in model.modules() if isinstance(module, nn.Linear) and module is not head}
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from ...configuration_norn import PRESETS, NornConfig
 from ...modeling_norn import NornForCausalLM
@@ -48,7 +49,7 @@ def _fields(name: str) -> dict[str, Any]:
     return fields
 
 
-def _config(name: str, fields: dict[str, Any], tokenizer: Any) -> NornConfig:
+def _config(name: str, fields: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> NornConfig:
     special = {field: getattr(tokenizer, field) for field in ("bos_token_id", "eos_token_id", "pad_token_id")}
     fresh = {"donor": None, "weights_id": None, "dtype": "float32"}
     with naming_config(Path(name)):

@@ -4,22 +4,31 @@ import atexit
 import shutil
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, astuple, dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from accelerate import PartialState
 from safetensors import SafetensorError
-from torch import Tensor
-from transformers import Trainer, TrainerCallback, TrainingArguments, default_data_collator
+from torch import Tensor, nn
+from transformers import (
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+    default_data_collator,
+)
 
 from ...cache_norn import NornCache
 from ...contents_norn import CARD
+from ...modeling_norn import NornForCausalLM
 from ..common.devices import pick_device, pick_dtype
 from ..common.files import claimed_model_folder, staged_model_folder
 from ..common.jobs import digest
 from .muon import UnitaryMuon
+from .recipe import Recipe
 
 COMPLETE = "complete"  # a file that marks a checkpoint as wholly written
 
@@ -37,7 +46,9 @@ class SegmentTrainer(Trainer):
             self.optimizer = UnitaryMuon(self.model, self.args.learning_rate)
         return super().create_optimizer(*args, **kwargs)
 
-    def training_step(self, model: Any, inputs: dict[str, Tensor], num_items_in_batch: Tensor | None = None) -> Tensor:
+    def training_step(
+        self, model: nn.Module, inputs: dict[str, Tensor], num_items_in_batch: Tensor | None = None
+    ) -> Tensor:
         cache, losses = NornCache(), []
         for pieces in zip(*(tensor.split(self.segment, 1) for tensor in inputs.values()), strict=True):
             segment = {name: piece.contiguous() for name, piece in zip(inputs, pieces, strict=True)}
@@ -52,7 +63,7 @@ def check_finite(tensors: Iterable[Tensor]) -> None:
 
 
 class _Checkpoints(TrainerCallback):
-    def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, control: Any, model: nn.Module, **_: Any) -> None:
         last = state.global_step >= state.max_steps
         if last or control.should_save:
             check_finite(weight for weight in model.parameters() if weight.requires_grad)
@@ -71,16 +82,11 @@ class _Checkpoints(TrainerCallback):
 @dataclass
 class TrainingRun:
     out: Path
-    steps: int | None
-    segment: int
-    batch: int
-    accumulate: int
-    rate: float
-    optimizer: str
+    recipe: Recipe
+    _: KW_ONLY
     save_every: int
     device: str
     dtype: str
-    seed: int
     overwrite: bool
 
     def __post_init__(self) -> None:
@@ -93,10 +99,10 @@ class TrainingRun:
         if place.index and self.processes.num_processes == 1:
             raise ValueError(f"Trainer takes the first GPU that it sees: set CUDA_VISIBLE_DEVICES={place.index}")
         self.device, self.precision = str(self.processes.device), pick_dtype(self.dtype, place)
-        self.passes = self.processes.num_processes * self.accumulate
-        if self.batch % self.passes:
-            raise ValueError(f"--batch {self.batch} must be a multiple of processes times --accumulate ({self.passes})")
-        torch.manual_seed(self.seed)
+        self.passes = self.processes.num_processes * self.recipe.accumulate
+        if (batch := self.recipe.batch) % self.passes:
+            raise ValueError(f"--batch {batch} must be a multiple of processes times --accumulate ({self.passes})")
+        torch.manual_seed(self.recipe.seed)
 
     def __enter__(self) -> Self:
         self._claim = ExitStack()
@@ -108,27 +114,29 @@ class TrainingRun:
         self._claim.close()
 
     def tokens(self, length: int) -> int | None:
-        return self.steps and self.steps * self.batch * length
+        return self.recipe.steps and self.recipe.steps * self.recipe.batch * length
 
     def folder_for(self, *job: object) -> Path:
         """A scratch folder that only the same job finds again."""
         return self.scratch / digest(job)
 
-    def train(self, model: Any, dataset: Any, job: object, make_trainer: Callable[..., Any] = SegmentTrainer) -> Any:
+    def train(
+        self, model: nn.Module, dataset: Any, job: object, make_trainer: Callable[..., Any] = SegmentTrainer
+    ) -> Any:
         if not len(dataset):
             raise ValueError("the data has no token to learn from")
-        recipe = self.steps, self.segment, self.batch, self.accumulate, self.rate, self.optimizer, self.seed
-        folder = self.folder_for(job, *recipe)
+        recipe = self.recipe
+        folder = self.folder_for(job, *astuple(recipe))
         arguments = TrainingArguments(
             output_dir=str(folder),
-            max_steps=self.steps or -1,
+            max_steps=recipe.steps or -1,
             num_train_epochs=1,
-            per_device_train_batch_size=self.batch // self.passes,
-            gradient_accumulation_steps=self.accumulate,
-            learning_rate=self.rate,
+            per_device_train_batch_size=recipe.batch // self.passes,
+            gradient_accumulation_steps=recipe.accumulate,
+            learning_rate=recipe.rate,
             lr_scheduler_type="cosine_with_min_lr",
             lr_scheduler_kwargs={"min_lr_rate": 0.1},
-            warmup_steps=(self.steps or len(dataset) // self.batch) // 20,
+            warmup_steps=(recipe.steps or len(dataset) // recipe.batch) // 20,
             adam_beta2=0.95,
             bf16=self.precision == torch.bfloat16,
             fp16=self.precision == torch.float16,
@@ -137,7 +145,7 @@ class TrainingRun:
             save_total_limit=2,
             logging_steps=min(10, self.save_every),
             logging_nan_inf_filter=False,
-            seed=self.seed,
+            seed=recipe.seed,
             remove_unused_columns=False,
             dataloader_pin_memory=False,
             ddp_find_unused_parameters=False,
@@ -148,7 +156,7 @@ class TrainingRun:
         trainer = make_trainer(
             model, arguments, data_collator=default_data_collator, train_dataset=dataset, callbacks=[_Checkpoints()]
         )
-        trainer.segment, trainer.muon = self.segment, self.optimizer == "muon"
+        trainer.segment, trainer.muon = recipe.segment, recipe.optimizer == "muon"
         checkpoints = [marker.parent for marker in folder.glob(f"checkpoint-*/{COMPLETE}")]
         latest = max(checkpoints, key=lambda path: int(path.name.rpartition("-")[2]), default=None)
         if latest:
@@ -161,7 +169,9 @@ class TrainingRun:
             raise OSError(f"could not write a checkpoint in {folder}; is the disk full? ({error})") from error
         return trainer
 
-    def finish(self, trainer: Any, tokenizer: Any, build: Callable[[dict[str, Tensor]], Any], note: str) -> None:
+    def finish(
+        self, trainer: Any, tokenizer: PreTrainedTokenizerBase, build: Callable[[dict[str, Tensor]], Any], note: str
+    ) -> None:
         """`build` makes the model to save from the trained state dict, which is whole even under FSDP."""
         weights = trainer.accelerator.get_state_dict(trainer.model_wrapped)
         if self.processes.is_main_process:
@@ -171,7 +181,7 @@ class TrainingRun:
             self.write(model, tokenizer)
         self.processes.wait_for_everyone()
 
-    def write(self, model: Any, reader: Any) -> None:
+    def write(self, model: NornForCausalLM, reader: PreTrainedTokenizerBase | ProcessorMixin) -> None:
         """Saves a model with its tokenizer or processor, and only then drops the checkpoints."""
         with torch.no_grad():  # weights can be finite, and too large to compute with
             check_finite([*model.parameters(), model.eval()(torch.arange(2)[None], use_cache=False).logits])

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from ..common.data import Record
 from ..common.prompts import encode_chat, encode_text, shared_length
@@ -23,13 +24,13 @@ class TokenDocument(NamedTuple):
         return map(TokenDocument, self.ids.split(length), self.learned.split(length))
 
 
-def text_document(tokenizer: Any, text: str) -> TokenDocument:
+def text_document(tokenizer: PreTrainedTokenizerBase, text: str) -> TokenDocument:
     ending = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     ids = torch.tensor(tokenizer("").input_ids + encode_text(tokenizer, text) + ending, dtype=torch.int32)
     return TokenDocument(ids, torch.ones_like(ids, dtype=torch.bool))
 
 
-def chat_documents(tokenizer: Any, record: Record) -> list[TokenDocument]:
+def chat_documents(tokenizer: PreTrainedTokenizerBase, record: Record) -> list[TokenDocument]:
     """One document a conversation, and one more for each reply that the template rewrites once it is history."""
     messages, tools = _checked_messages(record), record.fields.get("tools") or None
     documents: list[tuple[list[int], Tensor]] = []

@@ -7,6 +7,7 @@ import typer
 
 from ..common.arguments import Device, Dtype, FourBit, Model, Overwrite, Seed
 from ..common.outputs import check_output, check_weights_output
+from ..train.recipe import Recipe
 
 
 def train_projector(
@@ -37,8 +38,9 @@ def train_projector(
     from ..train.run import TrainingRun
     from .training import SAVE_EVERY, ProjectorPlan, run
 
-    plan = ProjectorPlan(data or [], scenes, text or [], align_steps, steps, batch, rate, seed)
-    with TrainingRun(out, steps, 1, batch, 1, rate, "adamw", SAVE_EVERY, device, dtype, seed, overwrite) as job:
+    plan = ProjectorPlan(data=data or [], scenes=scenes, text=text or [], align_steps=align_steps)
+    recipe = Recipe(steps=steps, segment=1, batch=batch, accumulate=1, rate=rate, optimizer="adamw", seed=seed)
+    with TrainingRun(out, recipe, save_every=SAVE_EVERY, device=device, dtype=dtype, overwrite=overwrite) as job:
         run(model, job, plan, save_weights, four_bit)
 
 

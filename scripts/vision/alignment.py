@@ -12,7 +12,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
+from ...modeling_norn import NornForCausalLM
 from ..common.prompts import encode_text
 from ..common.schedules import triangle_schedule
 from .examples import Example
@@ -54,8 +56,8 @@ class Alignment:
 
     def __init__(
         self,
-        model: Any,
-        tokenizer: Any,
+        model: NornForCausalLM,
+        tokenizer: PreTrainedTokenizerBase,
         examples: Sequence[Example],
         features: Features,
         spell: bool = True,

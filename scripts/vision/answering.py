@@ -4,14 +4,15 @@ import random
 import re
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...cache_norn import NornCache
+from ...modeling_norn import NornForCausalLM
 from ...positions_norn import pad_left
+from ...processing_norn import NornProcessor
 from ..common.data import read_documents
 from ..common.prompts import IMAGE, Message, encode_chat, encode_text, end_tokens, shared_length, text_part
 from ..engine.pictures import expand_placeholders
@@ -32,7 +33,13 @@ class ConversationLoss:
     """Draws conversations about pictures, and scores a projector on them."""
 
     def __init__(
-        self, model: Any, processor: Any, examples: Sequence[Example], alignment: Alignment, text: list[str], seed: int
+        self,
+        model: NornForCausalLM,
+        processor: NornProcessor,
+        examples: Sequence[Example],
+        alignment: Alignment,
+        text: list[str],
+        seed: int,
     ) -> None:
         self.model, self.processor, self.examples, self.alignment = model, processor, examples, alignment
         opening, (start,) = self._encode([_user(IMAGE, text_part("?"))])

@@ -14,13 +14,14 @@ from torch import Tensor
 
 from ...cache_norn import write_tensors
 from ...identity_norn import weights_digest
+from ...processing_norn import NornProcessor
 from .examples import Example
 
 
 class Features:
     """Indexed as the examples are. Only the files' names are held in memory."""
 
-    def __init__(self, vision: Any, processor: Any, examples: Sequence[Example]) -> None:
+    def __init__(self, vision: Any, processor: NornProcessor, examples: Sequence[Example]) -> None:
         self._vision, self._processor = vision, processor
         tower = weights_digest(vision.tower.state_dict().items())
         self._folder = cached_assets_path("norn", "features", f"{tower}-{vision.tower.dtype}".replace("torch.", ""))

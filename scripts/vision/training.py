@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...contents_norn import CARD
+from ...processing_norn import NornProcessor
 from ..common.loading import load_config, load_norn, load_processor, load_stored
 from ..convert.projector_file import ON_THE_CARD, ProjectorFile
 from ..train.run import TrainingRun
@@ -23,20 +24,16 @@ class ProjectorPlan(NamedTuple):
     scenes: int
     text: list[str]
     align_steps: int
-    steps: int
-    batch: int
-    rate: float
-    seed: int
 
 
 def run(name: str, job: TrainingRun, plan: ProjectorPlan, save_weights: Path | None, four_bit: bool) -> None:
-    processor, config = load_processor(name, required=True), load_config(name)
+    processor, config, recipe = load_processor(name, required=True), load_config(name), job.recipe
     if config.memory_layers and not config.memory_fade_in:
         raise ValueError(f"{name} uses its memory inside the window, which this command leaves out; use Trainer")
     if config.early_exit or config.depth_buffer:
         raise ValueError(f"{name} has early_exit or depth_buffer, which this command cannot train through; use Trainer")
     examples = [example for source in plan.data for example in read_examples(source)]
-    examples += map(from_scene, draw_scenes(plan.scenes, f"training {plan.seed}"))
+    examples += map(from_scene, draw_scenes(plan.scenes, f"training {recipe.seed}"))
     model = load_norn(name, job.device, job.dtype, four_bit, unquantised=["lm_head", "model.vision"]).requires_grad_(
         False
     )
@@ -45,14 +42,14 @@ def run(name: str, job: TrainingRun, plan: ProjectorPlan, save_weights: Path | N
     projector = StandardisedProjector(model.model.vision.projector, features)
     alignment = Alignment(model, processor.tokenizer, examples, features)
     job.processes.print(f"Stage one: {plan.align_steps} steps on {len(alignment.usable)} pictures")
-    alignment.train(projector, plan.align_steps, plan.seed)
-    if plan.steps:
-        job.processes.print(f"Stage two: {plan.steps} steps on {len(examples)} pictures")
+    alignment.train(projector, plan.align_steps, recipe.seed)
+    if recipe.steps:
+        job.processes.print(f"Stage two: {recipe.steps} steps on {len(examples)} pictures")
         trained = TrainedProjector(
-            projector, ConversationLoss(model, processor, examples, alignment, plan.text, plan.seed)
+            projector, ConversationLoss(model, processor, examples, alignment, plan.text, recipe.seed)
         )
-        rng = random.Random(plan.seed)
-        seeds = [{"seeds": [rng.getrandbits(62)]} for _ in range(plan.steps * plan.batch)]
+        rng = random.Random(recipe.seed)
+        seeds = [{"seeds": [rng.getrandbits(62)]} for _ in range(recipe.steps * recipe.batch)]
         job.train(trained, seeds, [plan, config.weights_id, [file.stem for file in features.files]])
     if job.processes.is_main_process:
         _write(name, projector.plain_weights(), processor, _knows(examples, plan), job, save_weights)
@@ -60,7 +57,7 @@ def run(name: str, job: TrainingRun, plan: ProjectorPlan, save_weights: Path | N
 
 
 def _write(
-    name: str, weights: dict[str, Any], processor: Any, knows: str, job: TrainingRun, alone: Path | None
+    name: str, weights: dict[str, Any], processor: NornProcessor, knows: str, job: TrainingRun, alone: Path | None
 ) -> None:
     model = load_stored(name)
     model.model.vision.projector.load_state_dict(weights)

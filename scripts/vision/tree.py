@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...cache_norn import LayerState, NornCache
 from ...layout_norn import uncached_layout
+from ...modeling_norn import NornForCausalLM
 from ...positions_norn import bank_positions, share_beyond_window
 
 BLOCK = 64  # queries that attend together, to the keys that any of them can see
@@ -63,7 +64,7 @@ def grow(branches: Sequence[Branch]) -> Tree:
 
 
 @torch.no_grad()
-def as_filler(model: Any, cache: NornCache, far_start: int) -> Filler:
+def as_filler(model: NornForCausalLM, cache: NornCache, far_start: int) -> Filler:
     """Leaves out the bank's `far_start` earliest tokens, since the tree's own stand in their place.
 
     Those keep their true positions, as they do in the bank if half of `slot_span` covers them.
@@ -80,7 +81,7 @@ def as_filler(model: Any, cache: NornCache, far_start: int) -> Filler:
     return Filler(layers, place - far_start, float(share_beyond_window(torch.tensor(length), window)))
 
 
-def answer_logits(model: Any, tree: Tree, pictures: Tensor, filler: Filler | None) -> Tensor:
+def answer_logits(model: NornForCausalLM, tree: Tree, pictures: Tensor, filler: Filler | None) -> Tensor:
     """[A, vocabulary]. `pictures` is [rows, hidden]."""
     backbone, ids = model.model, tree.ids.to(model.device)
     embeds = backbone.embed_tokens(ids.clamp(min=0))

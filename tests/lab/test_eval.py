@@ -72,8 +72,9 @@ def write_lines(path, rows):
     return path
 
 
-@pytest.mark.parametrize("build", [tiny.model, tiny.donor])
-def test_questions_asked_together_get_the_replies_of_generate(build):
+@pytest.mark.parametrize(("build", "room"), [(tiny.model, 1), (tiny.donor, 2**30), (tiny.donor, 70_000)])
+def test_questions_asked_together_get_the_replies_of_generate(build, room, monkeypatch):
+    monkeypatch.setattr(answers, "COPIED_BYTES", room)
     model, document = build(), tiny.ids(60)[0].tolist()
     model.generation_config.eos_token_id = list(range(3, 272, 14))  # so that replies end at different times
     prompts = [tiny.ids(length, seed=length)[0].tolist() for length in (1, 5, 12, 23, 30)]

@@ -18,6 +18,7 @@ from norn import NornCache
 from norn.scripts.chat.duet import approves
 from norn.scripts.chat.session import Session
 from norn.scripts.cli import app
+from norn.scripts.common.files import Document
 from norn.scripts.engine import conversation as conversation_module
 from norn.scripts.engine.conversation import Conversation
 from norn.scripts.engine.events import Settings
@@ -119,7 +120,7 @@ def test_a_state_survives_a_template_that_writes_the_date(state, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(conversation_module, "date", Yesterday)
         earlier = Conversation(model, tokenizer)
-    earlier.attach(TEXT)
+    earlier.attach(Document("book.txt", TEXT))
     list(earlier.settle())
     earlier.save(state)
     later = Conversation(model, tokenizer)
@@ -148,7 +149,7 @@ def test_a_state_that_cannot_be_used_is_refused_and_left_alone(norn, book, state
 
 
 def test_a_state_that_cannot_be_written_is_refused_before_any_reading(norn, book, tmp_path, read):
-    with pytest.raises(OSError, match="cannot be written"):
+    with pytest.raises(OSError, match="there is no folder"):
         norn("chat", "--file", book, "--state", tmp_path / "missing" / "book.state")
     assert not read
 
@@ -176,7 +177,7 @@ def test_ctrl_c_drops_the_turn_and_keeps_what_was_read(monkeypatch, read):
     monkeypatch.setattr("builtins.input", typed)
     monkeypatch.setattr("sys.stdin", Mock(isatty=lambda: True))
     conversation = Conversation(tiny.model(), tiny.tokenizer())
-    conversation.attach(TEXT)
+    conversation.attach(Document("book.txt", TEXT))
     Session(conversation, Settings(), None).converse()
     assert [message["content"] for message in conversation.messages] == [f"{TEXT}\n\nCode?", "Yes"]
     assert tiny.tokenizer().decode(read).count("4821") == TEXT.count("4821")

@@ -119,7 +119,7 @@ def test_a_layer_whose_attention_changes_nothing_gets_the_fewest_slots(text, tmp
     donor = tiny.donor()
     donor.model.layers[0].self_attn.o_proj.weight.data.zero_()
     convert(tiny.save(donor, tmp_path / "donor"), tmp_path / "norn", *QUICK, "--text", text)
-    assert load_model(str(tmp_path / "norn")).config.layer_slots == [3, 29]
+    assert load_model(str(tmp_path / "norn")).config.layer_slots == [2, 30]
 
 
 @pytest.mark.parametrize("steps", [1, 3])

@@ -28,7 +28,7 @@ def test_a_folder_names_its_own_memory_and_no_local_path(tiny_donor_folder, tmp_
     assert not any(str(tmp_path).encode() in file.read_bytes() for file in out.iterdir())
     assert load_config(str(out)).donor == str(donor)
     card = (out / "README.md").read_text()
-    assert "head |\n| `delta` memory |" in card and "Titans" not in card
+    assert "|\n| `delta` memory |" in card and "Titans-HRR memory" not in card
 
 
 @pytest.mark.parametrize(

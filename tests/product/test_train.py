@@ -90,7 +90,7 @@ def test_distilling_moves_only_the_memory_and_lowers_the_divergence(more, files,
     assert all(torch.equal(value, after[name]) for name, value in load_file(added).items())
 
     unseen = "".join(map(LINE.format, range(500, 550)))
-    ids = build_calibration([unseen], tiny.tokenizer(), sequences=8, length=100, seed=1).input_ids
+    ids = build_calibration([unseen], tiny.tokenizer(), sequences=8, length=100, seed=1)
     with torch.no_grad():
         donor, old, new = (
             load_model(str(folder), "cpu", "float32", four_bit=bool(more))(ids).logits.log_softmax(-1)

@@ -110,7 +110,7 @@ def test_chat_keeps_a_picture_in_its_state(model, tmp_path, monkeypatch):
     chat("--image", path, "--state", state)
     path.rename(moved := tmp_path / "moved.png")
     looked, forward = [], Engine._forward
-    monkeypatch.setattr(Engine, "_forward", lambda *args: looked.extend(args[-1]) or forward(*args))
+    monkeypatch.setattr(Engine, "_forward", lambda *args: looked.extend(args[4]) or forward(*args))
     assert chat("--state", state, "--prompt", "What?").stdout == direct
     assert "seen already" in chat("--state", state, "--image", moved, "--prompt", "And?").stderr
     assert not looked

@@ -1,10 +1,10 @@
 """Builds calibration sequences: spans of text, half of them inside a chat turn."""
 
 import random
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from ...common.data import read_documents
 
@@ -31,7 +31,9 @@ def read_texts(sources: list[str], length: int) -> list[str]:
     return texts
 
 
-def build_calibration(texts: list[str], tokenizer: Any, sequences: int, length: int, seed: int) -> Tensor:
+def build_calibration(
+    texts: list[str], tokenizer: PreTrainedTokenizerBase, sequences: int, length: int, seed: int
+) -> Tensor:
     """Ids, [sequences, length]."""
     rng = random.Random(seed)
     order = rng.sample(range(len(texts)), len(texts))
@@ -53,7 +55,7 @@ def _span(texts: list[str], source: int, characters: int, rng: random.Random) ->
     return span
 
 
-def _chat_opening(tokenizer: Any) -> list[int]:
+def _chat_opening(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     marker = "<<text>>"
     rendered = tokenizer.apply_chat_template([{"role": "user", "content": marker}], tokenize=False)
     return tokenizer(rendered.partition(marker)[0], add_special_tokens=False).input_ids

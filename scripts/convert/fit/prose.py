@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from rich.progress import Progress
-from transformers import GenerationConfig, StoppingCriteriaList
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, StoppingCriteriaList
 
 from ....positions_norn import pad_left
 
@@ -46,7 +46,9 @@ def _plan(calibration_tokens: int) -> tuple[list[str], int]:
 
 
 @torch.no_grad()
-def write_prose(model: Any, tokenizer: Any, calibration_tokens: int, seed: int, bars: Progress) -> list[str]:
+def write_prose(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, calibration_tokens: int, seed: int, bars: Progress
+) -> list[str]:
     torch.manual_seed(seed)
     prompts, length = _plan(calibration_tokens)
     task = bars.add_task("The model writes prose", total=-(-len(prompts) // BATCH) * length)

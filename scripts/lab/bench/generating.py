@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import CompileConfig, LogitsProcessor, StaticCache
+from transformers import CompileConfig, LogitsProcessor, PreTrainedModel, StaticCache
 
+from ....recall_archive import Archive
 from ..timing import now
 
 SETTLING_TOKENS = 3  # not timed: a CUDA graph is recorded during a call's first steps
@@ -28,7 +29,7 @@ class _Clock(LogitsProcessor):
 
 
 class TimedSequence:
-    def __init__(self, model: Any, length: int, rows: int = 1) -> None:
+    def __init__(self, model: PreTrainedModel, length: int, rows: int = 1) -> None:
         self.model, self.length = model, length
         seeded = torch.Generator().manual_seed(0)
         self.ids = torch.randint(model.config.vocab_size, (rows, length), generator=seeded).to(model.device)
@@ -89,4 +90,6 @@ class TimedSequence:
         twin.cache, gap = deepcopy(self.cache), length - 1 - self.cache.get_seq_length()
         twin.cache.positions += gap
         twin.cache.columns += gap
+        # The archives take the tokens so far as dropped unseen, or `generate` would refuse ids that they do not hold.
+        twin.cache.archives = [Archive(each.capacity, first=length - 1, checksum=None) for each in twin.cache.archives]
         return twin

@@ -13,7 +13,7 @@ from transformers import BitsAndBytesConfig
 from ....configuration_norn import NornConfig
 from ....modeling_norn import PREFILL_CHUNK, NornForCausalLM
 
-CASES = {"v20-5b": "plain", "v20-9b": "compact"}  # docs/quantising.md gives both settings
+CASES = {"v20-5b": "plain", "v20-9b": "compact"}  # the manual gives both settings
 SETTINGS: dict[str, dict[str, Any]] = {
     "plain": {},
     "compact": {"bnb_4bit_use_double_quant": True, "llm_int8_skip_modules": []},

@@ -130,7 +130,9 @@ def batch(pair: ModelPair, plan: TimingPlan) -> Iterator[Row]:
     for name, model in pair._asdict().items():
         sequence = TimedSequence(model, SHORT_PROMPT)
         sequence.prefill()
-        if name == "norn":
+        if name == "norn" and device.type == "cuda":  # the archive stays in main memory
+            row_bytes = sum(tensor.nbytes for tensor in sequence.cache.tensors().values())
+        elif name == "norn":
             row_bytes = sequence.cache.nbytes
         else:
             held = sum(layer.keys.nbytes + layer.values.nbytes for layer in sequence.cache.layers)

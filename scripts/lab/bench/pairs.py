@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
-from transformers import BitsAndBytesConfig, GenerationConfig, Qwen3Config, Qwen3ForCausalLM
+from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedModel, Qwen3Config, Qwen3ForCausalLM
 
 from ....configuration_norn import NornConfig
 from ....modeling_norn import NornForCausalLM
@@ -25,11 +25,11 @@ SHARED_FIELDS = (
 
 
 class ModelPair(NamedTuple):
-    norn: Any
-    donor: Any
+    norn: NornForCausalLM
+    donor: PreTrainedModel
 
 
-def _greedy_and_endless(norn: Any, donor: Any) -> ModelPair:
+def _greedy_and_endless(norn: NornForCausalLM, donor: PreTrainedModel) -> ModelPair:
     for model in (norn, donor):
         model.generation_config = GenerationConfig(do_sample=False, pad_token_id=0)
     return ModelPair(norn, donor)

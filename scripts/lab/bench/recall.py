@@ -7,7 +7,9 @@ from typing import Any
 
 import psutil
 import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ....modeling_norn import NornForCausalLM
 from ...common.prompts import encode_chat, encode_text, shared_length
 from ...engine.events import Done, Progress, Settings
 from ...engine.pictures import Prompt
@@ -21,7 +23,9 @@ QUESTION_WORDS = 8
 MEMORY_SAMPLES = 8
 
 
-def run(model: Any, donor: Any, tokenizer: Any, text: str, tokens: int) -> Iterator[tuple[str, dict[str, Any]]]:
+def run(
+    model: NornForCausalLM, donor: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str, tokens: int
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """The document goes round `text`. Each question quotes a few of its words, so that something is recalled."""
     one, other = (encode_chat(tokenizer, [{"role": "user", "content": letter}]) for letter in "AB")
     opening, ending = one[: shared_length(one, other)], one[len(one) - shared_length(one[::-1], other[::-1]) :]

@@ -71,7 +71,15 @@ def questions_command(
     from .questions import QuestionOptions, run
 
     options = QuestionOptions(
-        data or ["rajpurkar/squad"], text or [], sizes, questions, searched, unrelated, skim, seed, batch_size
+        sources=data or ["rajpurkar/squad"],
+        text=text or [],
+        lengths=sizes,
+        questions=questions,
+        searched=searched,
+        unrelated=unrelated,
+        skim=skim,
+        seed=seed,
+        batch_size=batch_size,
     )
     run(_load_arms(arms, QUESTION_ARMS, ModelSource(model, donor, device, dtype, four_bit)), options, json)
 
@@ -100,11 +108,21 @@ def recall_command(
     """Facts planted at every depth of real text, asked for in a chat."""
     sizes, counts = numbers("--lengths", lengths), case_counts(cases)
     stops = numbers("--checkpoints", checkpoints) if checkpoints else []
-    from .recall import run
+    from .recall import RecallOptions, run
 
     loaded = _load_arms(arms, ARMS + PRESSES if kvpress else ARMS, ModelSource(model, donor, device, dtype, four_bit))
     loaded.skim = skim
-    run(loaded, text or [], sizes, stops, documents, counts, seed, batch_size, kvpress, json)
+    options = RecallOptions(
+        sources=text or [],
+        lengths=sizes,
+        checkpoints=stops,
+        documents=documents,
+        cases=counts,
+        seed=seed,
+        batch_size=batch_size,
+        kvpress=kvpress,
+    )
+    run(loaded, options, json)
 
 
 @app.command("text")
@@ -123,10 +141,11 @@ def text_command(
     json: Json = None,
 ) -> None:
     """KL divergence from the donor, and perplexity, by position."""
-    from .text import run
+    from .text import TextOptions, run
 
     loaded = _load_arms(arms, ARMS, ModelSource(model, donor, device, dtype, four_bit))
-    run(loaded, text or [], length, documents, score_every, seed, json)
+    options = TextOptions(sources=text or [], length=length, documents=documents, every=score_every, seed=seed)
+    run(loaded, options, json)
 
 
 @app.command("qa")
@@ -152,11 +171,21 @@ def qa_command(
     json: Json = None,
 ) -> None:
     """SQuAD paragraphs and bAbI stories, read long before their questions."""
-    from .qa import run
+    from .qa import QaOptions, run
 
     loaded = _load_arms(arms, ARMS + PRESSES if kvpress else ARMS, ModelSource(model, donor, device, dtype, four_bit))
     loaded.skim = skim
-    run(loaded, data or ["rajpurkar/squad"], text or [], documents, passages, gap, seed, batch_size, kvpress, json)
+    options = QaOptions(
+        tasks=data or ["rajpurkar/squad"],
+        sources=text or [],
+        documents=documents,
+        passages=passages,
+        gap=gap,
+        seed=seed,
+        batch_size=batch_size,
+        kvpress=kvpress,
+    )
+    run(loaded, options, json)
 
 
 @app.command("short")
@@ -179,12 +208,13 @@ def short_command(
     """LAMBADA, PIQA and ARC-Easy through lm-eval. Items start from an empty state, so no arm is swapped."""
     sources = dict(zip(TASKS, (lambada, piqa, arc_easy), strict=True))
     chosen = {task: sources[task] for task in names("--tasks", tasks, TASKS)}
-    from .short import run
+    from .short import ShortOptions, run
 
     loaded = _load_arms(
         arms, tuple(arm for arm in ARMS if arm not in SWAPS), ModelSource(model, donor, device, dtype, four_bit)
     )
-    run(loaded, chosen, limit, seed, batch_size, json)
+    options = ShortOptions(sources=chosen, limit=limit, seed=seed, batch_size=batch_size)
+    run(loaded, options, json)
 
 
 @app.command("ruler")
@@ -204,11 +234,12 @@ def ruler_command(
 ) -> None:
     """The RULER tasks that need no download, through lm-eval."""
     chosen, sizes = names("--tasks", tasks, RULER_TASKS), numbers("--lengths", lengths)
-    from .ruler import run
+    from .ruler import RulerOptions, run
 
     loaded = _load_arms(arms, ("donor", "norn"), ModelSource(model, donor, device, dtype, four_bit))
     loaded.skim = skim
-    run(loaded, chosen, sizes, samples, batch_size, json)
+    options = RulerOptions(tasks=chosen, lengths=sizes, count=samples, batch_size=batch_size)
+    run(loaded, options, json)
 
 
 @app.command("stream")
@@ -226,12 +257,13 @@ def stream_command(
     json: Json = None,
 ) -> None:
     """One very long document: drift, finiteness, resident memory and recall by age. The donor cannot read it."""
-    from .stream import run
+    from .stream import LongStreamOptions, run
 
     loaded = _load_arms(
         arms, tuple(arm for arm in ARMS if arm != "donor"), ModelSource(model, None, device, dtype, four_bit)
     )
-    run(loaded, text or [], tokens, every, seed, batch_size, json)
+    options = LongStreamOptions(sources=text or [], tokens=tokens, every=every, seed=seed, batch_size=batch_size)
+    run(loaded, options, json)
 
 
 app.command()(reasoning)

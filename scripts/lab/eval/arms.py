@@ -5,9 +5,11 @@ from math import ceil
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from ....cache_norn import NornCache
 from ....identity_norn import weights_digest
+from ....modeling_norn import NornForCausalLM
 from ...common.jobs import digest
 from ...common.loading import load_model, load_norn, load_tokenizer
 from ...convert.fit.layers import is_added
@@ -17,7 +19,7 @@ from .choices import PRESSES, SWAPS, ModelSource
 WINDOW_SINKS = 4
 
 
-def token_bytes(model: Any) -> int:
+def token_bytes(model: PreTrainedModel) -> int:
     """What one token adds to a cache that keeps everything."""
     config = model.config
     return 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
@@ -55,7 +57,7 @@ class Arms:
         self.window = min(max(self.equal_tokens - WINDOW_SINKS, 1), self.config.max_position_embeddings)
         self.identities = self._identities(norn)
 
-    def _identities(self, norn: Any) -> dict[str, dict[str, Any]]:
+    def _identities(self, norn: NornForCausalLM) -> dict[str, dict[str, Any]]:
         """What each arm's results depend on. Stored results are kept for as long as this stays the same."""
         weights = norn.state_dict().items()
         backbone = [(name, tensor) for name, tensor in weights if not is_added(name)]
@@ -70,16 +72,17 @@ class Arms:
             **{press: {"model": self.donor, "tokens_kept": self.equal_tokens} for press in PRESSES},
         }
 
-    def require_donor(self) -> None:
+    def require_donor(self) -> str:
         if not self.donor:
             raise ValueError(f"{self.source.model} names no donor; pass --donor")
+        return self.donor
 
     def by_model(self) -> dict[str, list[str]]:
         """The chosen arms that each model serves. Norn is first, since it is already loaded."""
         served = {"norn": ("norn", *SWAPS), "no-slots": ("no-slots",), "window": ("window",), "donor": ("donor",)}
         return {name: arms for name in served if (arms := [arm for arm in served[name] if arm in self.chosen])}
 
-    def model(self, name: str, quantised: bool = True) -> Any:
+    def model(self, name: str, quantised: bool = True) -> PreTrainedModel:
         key = name, self.source.four_bit and quantised
         if key not in self._held:
             self.release()
@@ -88,7 +91,7 @@ class Arms:
                 "no-slots": {"num_slots": 0},
                 "window": {**window, "num_slots": 0, "memory_layers": [], "adapter_bank": False, "archive_tokens": 0},
             }
-            folder = self.donor if name == "donor" else self.source.model
+            folder = self.require_donor() if name == "donor" else self.source.model
             self._held[key] = load_model(folder, self.source.device, self.dtype, key[1], **overrides.get(name, {}))
         return self._held[key]
 

@@ -8,6 +8,8 @@ from itertools import cycle, islice, takewhile
 from pydoc_data.topics import topics
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from ...common.data import read_documents
 from ...common.prompts import encode_chat, encode_text
 
@@ -43,7 +45,7 @@ def spread(index: int, seed: int) -> float:
 class Corpus:
     """The tokens of some sources, end to end. With none, the language reference that ships with Python."""
 
-    def __init__(self, tokenizer: Any, sources: Sequence[str]) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, sources: Sequence[str]) -> None:
         self.tokenizer = tokenizer
         self.name = ", ".join(sources) or REFERENCE
         self.ids: list[int] = []
@@ -82,7 +84,7 @@ class Corpus:
 class ChatFrame:
     """A conversation cut open at the user's message, so that one reading of a document serves many questions."""
 
-    def __init__(self, tokenizer: Any, system: str | None = None) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, system: str | None = None) -> None:
         self._tokenizer = tokenizer
         first = [{"role": "system", "content": system}] if system else []
         a, b = (

@@ -8,6 +8,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedTokenizerBase
+
 from ...common import data
 from ...common.prompts import Message, encode_chat, encode_text, shared_length
 from .made import MADE, PassageSet
@@ -30,7 +32,7 @@ class LongDocument(NamedTuple):
     heading: str
     cases: list[DocumentCase]
 
-    def prompt(self, tokenizer: Any, case: DocumentCase) -> list[int]:
+    def prompt(self, tokenizer: PreTrainedTokenizerBase, case: DocumentCase) -> list[int]:
         return self.ids + encode_text(tokenizer, case.asked.question) + self.ending
 
 
@@ -56,7 +58,7 @@ def unrelated_cases(source: str, seed: int) -> list[DocumentCase]:
 
 
 def build_document(
-    tokenizer: Any, passage_set: PassageSet, sources: Sequence[str], length: int, seed: int
+    tokenizer: PreTrainedTokenizerBase, passage_set: PassageSet, sources: Sequence[str], length: int, seed: int
 ) -> LongDocument:
     """The passages in their order, evenly spread, with filler between them. Those that do not fit are left out."""
 

@@ -95,7 +95,8 @@ def code(rng: random.Random, questions: int, folder: Path | None = None) -> Pass
     sources = [path.read_text(encoding="utf-8") for path in rng.sample(paths, len(paths))]
     found = [(source, *each) for source in sources for each in _askable(source)]
     definitions = Counter(name for _, name, _, _ in found)
-    passages, remaining = [], {source: source.split("\n") for source in sources}
+    passages: list[Passage] = []
+    remaining = {source: source.split("\n") for source in sources}
     for source, name, line, asked in rng.sample(found, len(found)):
         lines, near = remaining[source], slice(max(line - LINES // 2, 0), line + LINES // 2 + 1)
         if asked and definitions[name] == 1 and "\0" not in lines[near] and len(passages) < questions:

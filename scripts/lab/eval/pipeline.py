@@ -1,9 +1,8 @@
 """The search pipeline that a user would otherwise put before the donor: BM25 on stemmed words, through bm25s."""
 
-from typing import Any
-
 import bm25s
 from Stemmer import Stemmer
+from transformers import PreTrainedTokenizerBase
 
 from ....recall_transcript import Span, Transcript
 
@@ -14,8 +13,8 @@ class Pipeline:
     """Chunks are whole sentences or lines, and each starts halfway through the one before."""
 
     def __init__(self, transcript: Transcript) -> None:
-        sentences, self.chunks = transcript.sentences(0, len(transcript)), []
-        last = 0
+        self.chunks: list[Span] = []
+        sentences, last = transcript.sentences(0, len(transcript)), 0
         for first, sentence in enumerate(sentences):
             if self.chunks and sentence.start < (self.chunks[-1].start + self.chunks[-1].stop) / 2:
                 continue
@@ -45,14 +44,14 @@ class Pipeline:
 class TokenPipeline(Pipeline):
     """The plainer BM25 of a model with no text tools: tokens for words, and fixed chunks."""
 
-    def __init__(self, transcript: Transcript, tokenizer: Any) -> None:
+    def __init__(self, transcript: Transcript, tokenizer: PreTrainedTokenizerBase) -> None:
         starts = range(0, len(transcript), CHUNK_TOKENS // 2)
         self.chunks = [Span(start, min(start + CHUNK_TOKENS, len(transcript))) for start in starts]
         self._terms = lambda texts: [[piece.strip().lower() for piece in _pieces(tokenizer, text)] for text in texts]
         self._build(transcript)
 
 
-def _pieces(tokenizer: Any, text: str) -> list[str]:
+def _pieces(tokenizer: PreTrainedTokenizerBase, text: str) -> list[str]:
     return [text[start:stop] for start, stop in tokenizer(text, return_offsets_mapping=True).offset_mapping]
 
 

@@ -137,24 +137,31 @@ def _gap_closed(own: float, window: float, donor: float) -> float:
     return (own - window) / (donor - window)
 
 
-def run(
-    arms: Arms,
-    tasks: list[str],
-    sources: list[str],
-    documents: int,
-    passages: int,
-    gap: int,
-    seed: int,
-    batch_size: int,
-    kvpress: Path | None,
-    path: Path | None,
-) -> None:
-    groups = {task: read_groups(task, passages, seed) for task in tasks}
-    corpus = Corpus(arms.tokenizer, sources)
+@dataclass(kw_only=True)
+class QaOptions:
+    tasks: list[str]
+    sources: list[str]
+    documents: int
+    passages: int
+    gap: int
+    seed: int
+    batch_size: int
+    kvpress: Path | None
+
+
+def run(arms: Arms, options: QaOptions, path: Path | None) -> None:
+    groups = {task: read_groups(task, options.passages, options.seed) for task in options.tasks}
+    corpus = Corpus(arms.tokenizer, options.sources)
     pairs = []
-    for task in tasks:
-        build = partial(build_document, corpus, groups[task], Path(task).name, gap, seed)
-        pairs += paired(build, min(documents, len(groups[task])), arms.stand_in_tokens)
-    settings = {"measure": "qa", "passages": passages, "gap": gap, "seed": seed, "text": digest(corpus.ids)}
+    for task in options.tasks:
+        build = partial(build_document, corpus, groups[task], Path(task).name, options.gap, options.seed)
+        pairs += paired(build, min(options.documents, len(groups[task])), arms.stand_in_tokens)
+    settings = {
+        "measure": "qa",
+        "passages": options.passages,
+        "gap": options.gap,
+        "seed": options.seed,
+        "text": digest(corpus.ids),
+    }
     with open_model_results(path, settings, arms, summarise, plot_qa) as results:
-        quiz(arms, results, pairs, batch_size, kvpress)
+        quiz(arms, results, pairs, options.batch_size, options.kvpress)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from ....positions_norn import pad_left
 from ....recall_archive import PAGE, Archive
@@ -37,7 +38,7 @@ FOUND_WITHIN = 3  # chunks or pairs of passages: 384 tokens
 GREEDY = Settings(max_tokens=ANSWER_TOKENS, temperature=0, raw=True)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class QuestionOptions:
     """What is asked, and how."""
 
@@ -55,7 +56,7 @@ class QuestionOptions:
 class DocumentAnswerer:
     """Every arm's way of answering about one document. Norn answers through the engine of `norn chat` and `serve`."""
 
-    def __init__(self, arms: Arms, donor: Any, document: LongDocument, options: QuestionOptions) -> None:
+    def __init__(self, arms: Arms, donor: PreTrainedModel, document: LongDocument, options: QuestionOptions) -> None:
         self.model, self.tokenizer, self.donor = arms.model("norn"), arms.tokenizer, donor
         self.document, self.options = document, options
         self.transcript = Transcript(np.array(document.ids), self.model.model.spelling, self.model.config)
@@ -102,7 +103,8 @@ class DocumentAnswerer:
 
         chats = ([{"role": "user", "content": message(case)}] for case in cases)
         prompts = [encode_chat(self.tokenizer, chat, enable_thinking=False) for chat in chats]
-        order, replies = sorted(range(len(cases)), key=lambda index: len(prompts[index])), {}
+        order = sorted(range(len(cases)), key=lambda index: len(prompts[index]))
+        replies: dict[int, str] = {}
         greedy = {"max_new_tokens": ANSWER_TOKENS, "do_sample": False, "repetition_penalty": 1.0}
         ends = sorted(end_tokens(self.donor, self.tokenizer))
         for start in range(0, len(order), self.options.batch_size):
@@ -208,9 +210,9 @@ def run(arms: Arms, options: QuestionOptions, path: Path | None) -> None:
     unrelated = unrelated_cases(options.unrelated, options.seed) if options.unrelated else []
     donor, identities = None, dict.fromkeys(arms.chosen, arms.identities["norn"])
     if readers := [arm for arm in arms.chosen if arm in DONOR_READERS]:
-        arms.require_donor()
-        identities |= {arm: {"model": arms.donor, "donor_files": files_digest(arms.donor)} for arm in readers}
-        donor = speed_up(load_model(arms.donor, arms.source.device, arms.dtype, arms.source.four_bit))
+        name = arms.require_donor()
+        identities |= {arm: {"model": name, "donor_files": files_digest(name)} for arm in readers}
+        donor = speed_up(load_model(name, arms.source.device, arms.dtype, arms.source.four_bit))
     settings = {"measure": "questions", "seed": options.seed, "skim": options.skim, "dtype": arms.dtype}
     with open_arm_results(
         path, settings | {"4bit": arms.source.four_bit}, identities, summarise, plot_questions

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from operator import truediv
 from pathlib import Path
@@ -89,21 +90,26 @@ def summarise(rows: list[Row]) -> Tables:
     }
 
 
-def run(
-    arms: Arms,
-    sources: list[str],
-    lengths: list[int],
-    checkpoints: list[int],
-    documents: int,
-    cases: dict[str, int],
-    seed: int,
-    batch_size: int,
-    kvpress: Path | None,
-    path: Path | None,
-) -> None:
-    corpus = Corpus(arms.tokenizer, sources)
-    build = partial(build_document, corpus, cases, seed, checkpoints)
-    pairs = [pair for length in lengths for pair in paired(partial(build, length), documents, arms.stand_in_tokens)]
-    settings = {"measure": "recall", "cases": cases, "seed": seed, "text": digest(corpus.ids)}
+@dataclass(kw_only=True)
+class RecallOptions:
+    sources: list[str]
+    lengths: list[int]
+    checkpoints: list[int]
+    documents: int
+    cases: dict[str, int]
+    seed: int
+    batch_size: int
+    kvpress: Path | None
+
+
+def run(arms: Arms, options: RecallOptions, path: Path | None) -> None:
+    corpus = Corpus(arms.tokenizer, options.sources)
+    build = partial(build_document, corpus, options.cases, options.seed, options.checkpoints)
+    pairs = [
+        pair
+        for length in options.lengths
+        for pair in paired(partial(build, length), options.documents, arms.stand_in_tokens)
+    ]
+    settings = {"measure": "recall", "cases": options.cases, "seed": options.seed, "text": digest(corpus.ids)}
     with open_model_results(path, settings, arms, summarise, plot_recall) as results:
-        quiz(arms, results, pairs, batch_size, kvpress)
+        quiz(arms, results, pairs, options.batch_size, options.kvpress)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib import import_module
 from importlib.resources import files
 from operator import truediv
@@ -79,18 +80,24 @@ def summarise(rows: list[Row]) -> Tables:
     return {"by task": table}
 
 
-def run(
-    arms: Arms, tasks: Sequence[str], lengths: Sequence[int], count: int, batch_size: int, path: Path | None
-) -> None:
+@dataclass(kw_only=True)
+class RulerOptions:
+    tasks: Sequence[str]
+    lengths: Sequence[int]
+    count: int
+    batch_size: int
+
+
+def run(arms: Arms, options: RulerOptions, path: Path | None) -> None:
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     with open_model_results(path, {"measure": "ruler"}, arms, summarise, plot_ruler) as results:
         for arm in arms.by_model():
             model = arms.model(arm)
-            harness = HFLM(model, backend="causal", tokenizer=arms.tokenizer, batch_size=batch_size)
+            harness = HFLM(model, backend="causal", tokenizer=arms.tokenizer, batch_size=options.batch_size)
             skims = arms.skim and bool(getattr(model.config, "archive_tokens", 0))
-            for length in [DONOR_LENGTH] if arm == "donor" else lengths:
-                for task in tasks:
-                    if len(results.readings.get(arm, {}).get(key := f"{task} at {length}", ())) < count:
-                        samples = make_samples(task, arms.source.model, length, count)
+            for length in [DONOR_LENGTH] if arm == "donor" else options.lengths:
+                for task in options.tasks:
+                    if len(results.readings.get(arm, {}).get(key := f"{task} at {length}", ())) < options.count:
+                        samples = make_samples(task, arms.source.model, length, options.count)
                         results.add(arm, {key: (rows := score(harness, task, samples, length, skims))})
                         note(f"{arm}, {key}: {sum(row['score'] for row in rows):g} of {len(rows)}")

@@ -2,6 +2,7 @@
 
 import logging
 import random
+from dataclasses import dataclass
 from importlib.resources import files
 from operator import sub
 from pathlib import Path
@@ -79,10 +80,18 @@ def summarise(rows: list[Row]) -> Tables:
     return {"by task": table}
 
 
-def run(arms: Arms, sources: dict[str, str], limit: int | None, seed: int, batch_size: int, path: Path | None) -> None:
+@dataclass(kw_only=True)
+class ShortOptions:
+    sources: dict[str, str]
+    limit: int | None
+    seed: int
+    batch_size: int
+
+
+def run(arms: Arms, options: ShortOptions, path: Path | None) -> None:
     logging.getLogger("lm_eval").setLevel(logging.ERROR)  # it warns of every model and data set passed as an object
-    items = {task: read_items(task, source, limit, seed) for task, source in sources.items()}
-    with open_model_results(path, {"measure": "short", "seed": seed}, arms, summarise, plot_short) as results:
+    items = {task: read_items(task, source, options.limit, options.seed) for task, source in options.sources.items()}
+    with open_model_results(path, {"measure": "short", "seed": options.seed}, arms, summarise, plot_short) as results:
         for arm in arms.by_model():
             for task in items:
-                measure(arms, arm, task, items[task], results, batch_size)
+                measure(arms, arm, task, items[task], results, options.batch_size)

@@ -1,8 +1,8 @@
 """`norn eval stream`: one very long document, examined at regular stops."""
 
 import random
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from ....cache_norn import NornCache
+from ....modeling_norn import NornForCausalLM
 from ...common.jobs import digest
 from ..provenance import code_digest
 from ..results import note
@@ -60,7 +61,7 @@ class Stream:
         return self.corpus.plant(self.frame.head, [], min(tokens, self.every), spread(1, self.seed))[0]
 
 
-def probe(model: Any, cache: NornCache, ids: list[int]) -> list[float]:
+def probe(model: NornForCausalLM, cache: NornCache, ids: list[int]) -> list[float]:
     """The mean loss on each block of a passage that the stream does not hold, read by a copy of the cache."""
     tokens, scored = torch.tensor([ids], device=model.device), PROBE - WARM_UP
     logits = model(tokens[:, :-1], cache=cache.clone(), logits_to_keep=scored).logits[0]
@@ -127,11 +128,20 @@ def summarise(rows: list[Row]) -> Tables:
     }
 
 
+@dataclass(kw_only=True)
+class LongStreamOptions:
+    sources: list[str]
+    tokens: int
+    every: int
+    seed: int
+    batch_size: int
+
+
 @torch.no_grad()
-def run(arms: Arms, sources: list[str], tokens: int, every: int, seed: int, batch_size: int, path: Path | None) -> None:
-    corpus = Corpus(arms.tokenizer, sources)
-    settings = {"measure": "stream", "every": every, "seed": seed, "text": digest(corpus.ids)}
-    stream = Stream(corpus, -(-tokens // every), every, seed)
+def run(arms: Arms, options: LongStreamOptions, path: Path | None) -> None:
+    corpus = Corpus(arms.tokenizer, options.sources)
+    settings = {"measure": "stream", "every": options.every, "seed": options.seed, "text": digest(corpus.ids)}
+    stream = Stream(corpus, -(-options.tokens // options.every), options.every, options.seed)
     with open_model_results(path, settings, arms, summarise, plot_stream) as results:
         for name, served in arms.by_model().items():
-            follow(arms, name, served, stream, results, batch_size)
+            follow(arms, name, served, stream, results, options.batch_size)

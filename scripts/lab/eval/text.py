@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import truediv
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ....cache_norn import NornCache, write_tensors
 from ...common.jobs import digest
@@ -55,7 +55,7 @@ def build_pairs(corpus: Corpus, length: int, count: int, every: int, seed: int) 
     return pairs
 
 
-def hidden_states(arms: Arms, model: Any, served: Sequence[str], pair: TextPair) -> dict[str, Tensor]:
+def hidden_states(arms: Arms, model: PreTrainedModel, served: Sequence[str], pair: TextPair) -> dict[str, Tensor]:
     """Each arm's last hidden states, [P, 2, PIECE, width]. A donor stops at its trained length."""
     ids = pair.ids[:, :-1].to(model.device)
     if model.config.model_type != "norn":
@@ -166,8 +166,18 @@ def summarise(rows: list[Row]) -> Tables:
     return {"by source": table("source", "from", "to") if several else [], "by position": table("from", "to")}
 
 
+@dataclass(kw_only=True)
+class TextOptions:
+    sources: list[str]
+    length: int
+    documents: int
+    every: int
+    seed: int
+
+
 @torch.no_grad()
-def run(arms: Arms, sources: list[str], length: int, documents: int, every: int, seed: int, path: Path | None) -> None:
+def run(arms: Arms, options: TextOptions, path: Path | None) -> None:
+    length, documents, every, seed = options.length, options.documents, options.every, options.seed
     if documents % 2:
         raise ValueError(f"--documents must be even, since documents lend their states in pairs, not {documents}")
     if length % (PIECE * every):
@@ -175,7 +185,7 @@ def run(arms: Arms, sources: list[str], length: int, documents: int, every: int,
     if PIECE * every > (limit := arms.config.max_position_embeddings):
         raise ValueError(f"--score-every {every} would score nothing within the donor's trained length, {limit}")
     arms.require_donor()
-    corpora = [Corpus(arms.tokenizer, [source]) for source in sources] or [Corpus(arms.tokenizer, [])]
+    corpora = [Corpus(arms.tokenizer, [source]) for source in options.sources] or [Corpus(arms.tokenizer, [])]
     pairs = [pair for corpus in corpora for pair in build_pairs(corpus, length, documents, every, seed)]
     settings = {"measure": "text", "length": length, "score_every": every, "seed": seed, "reference": arms.donor}
     with open_model_results(path, settings, arms, summarise, plot_text) as results:

@@ -1,13 +1,19 @@
 """The models that are compared. Imports nothing heavy."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+    from transformers import PreTrainedModel
 
 
 class Arm(NamedTuple):
     name: str
     overrides: dict[str, Any] | None  # NornConfig fields; None is transformers' own Llama, with full attention
-    optimizer: Callable[[Any, float], Any] | None = None  # from the model and the peak learning rate; default: AdamW
+    optimizer: Callable[["PreTrainedModel", float], "Optimizer"] | None = (
+        None  # from the model and the peak learning rate; default: AdamW
+    )
 
 
 _DELTA = {"memory_type": "delta"}

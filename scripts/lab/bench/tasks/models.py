@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel
 
 from .....cache_norn import NornCache
 from .....configuration_norn import NornConfig
@@ -19,7 +19,7 @@ from .settings import Shape
 TOLERANCE = 0.02  # of the transformer's parameters
 
 
-def build(arm: Arm, shape: Shape, vocabulary: int, seed: int) -> Any:
+def build(arm: Arm, shape: Shape, vocabulary: int, seed: int) -> PreTrainedModel:
     width = matched_mlp_width(arm, shape, vocabulary)
     torch.manual_seed(seed)
     return _model(arm, shape, vocab_size=vocabulary, intermediate_size=width)
@@ -42,7 +42,7 @@ def matched_mlp_width(arm: Arm, shape: Shape, vocabulary: int) -> int:
     return 1 + added
 
 
-def _model(arm: Arm, shape: Shape, **fields: int) -> Any:
+def _model(arm: Arm, shape: Shape, **fields: int) -> PreTrainedModel:
     overrides = arm.overrides or {}
     settings = shape.fields(overrides.get("memory_type", NornConfig.memory_type)) | overrides | fields
     if arm.overrides is not None:
@@ -50,7 +50,7 @@ def _model(arm: Arm, shape: Shape, **fields: int) -> Any:
     return LlamaForCausalLM(LlamaConfig(**{name: settings[name] for name in settings.keys() & vars(LlamaConfig())}))
 
 
-def costs(model: Any, ids: Tensor) -> dict[str, int]:
+def costs(model: PreTrainedModel, ids: Tensor) -> dict[str, int]:
     """For one sequence, `ids` [1, T]. FLOPs are those of the matrix products and solves that a forward pass runs."""
     aten = torch.ops.aten
     uncounted = {

@@ -5,12 +5,13 @@ import random
 import time
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+from transformers import PreTrainedModel
 from transformers.optimization import get_cosine_with_min_lr_schedule_with_warmup
 
 from ....common.devices import pick_dtype
@@ -58,11 +59,11 @@ def draw(plan: TaskPlan, split: Split, rows: int, stream: object, size: int | No
     return plan.task.draw(rows, size or seeded.choice(plan.task.trained_sizes), generator, split)
 
 
-def adamw(model: Any, rate: float) -> torch.optim.Optimizer:
+def adamw(model: PreTrainedModel, rate: float) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), rate, betas=(0.9, 0.95), weight_decay=0.01, fused=True)
 
 
-def train_step(model: Any, optimizer: Any, batch: Batch) -> None:
+def train_step(model: PreTrainedModel, optimizer: torch.optim.Optimizer, batch: Batch) -> None:
     with _mixed_precision(model):
         if batch.answers is None:  # the model's own loss, with any auxiliary terms
             ids = batch.ids.to(model.device)
@@ -76,7 +77,7 @@ def train_step(model: Any, optimizer: Any, batch: Batch) -> None:
 
 
 @torch.no_grad()
-def score(model: Any, plan: TaskPlan, split: Split, rows: int, size: int) -> Row:
+def score(model: PreTrainedModel, plan: TaskPlan, split: Split, rows: int, size: int) -> Row:
     """The share of answers that are right, and their cross-entropy in bits."""
     ids, answers = draw(plan, split, rows, size, size)
     right, nats = [], []
@@ -130,7 +131,7 @@ def train(run: TaskRun, device: torch.device, folder: Path) -> Row:
     return {**run.label, **counted, **times, "trained_size": hardest, "validation": progress["curve"], "test": tests}
 
 
-def _predict(model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+def _predict(model: PreTrainedModel, batch: Batch) -> tuple[Tensor, Tensor]:
     """Logits [answers, vocabulary], and the answers."""
     ids = batch.ids.to(model.device)
     if batch.answers is None:
@@ -139,6 +140,6 @@ def _predict(model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
     return logits.flatten(0, 1).float(), batch.answers.to(model.device).flatten()
 
 
-def _mixed_precision(model: Any) -> AbstractContextManager:
+def _mixed_precision(model: PreTrainedModel) -> AbstractContextManager:
     has_bf16 = model.device.type == "cuda" and pick_dtype("auto", model.device) == torch.bfloat16
     return torch.autocast("cuda", torch.bfloat16) if has_bf16 else nullcontext()

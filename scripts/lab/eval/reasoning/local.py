@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain, takewhile
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
-from transformers import GenerationConfig, PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from .....identity_norn import weights_digest
-from .....positions_norn import pad_left
 from ....common.jobs import digest
 from ....common.loading import load_model, load_tokenizer, pick_device, speed_up
 from ....common.prompts import encode_chat, end_tokens, shared_length
@@ -53,35 +51,28 @@ class LocalModel:
         names = sorted(prompts, key=lambda name: -len(prompts[name]))
         ordered, size = [prompts[name] for name in names], prompting.batch_size
         batches = [ordered[start : start + size] for start in range(0, len(ordered), size)]
-        continue_all = _from_shared_start if _can_share(self.model.config) else _from_scratch
-        for name, ids in zip(names, continue_all(self.model, batches, prompting.max_tokens), strict=True):
+        for name, ids in zip(names, _continue_all(self.model, batches, prompting.max_tokens), strict=True):
             yield (
                 name,
                 ModelReply(self.tokenizer.decode(ids, skip_special_tokens=True), len(ids) == prompting.max_tokens),
             )
 
 
-def _can_share(config: Any) -> bool:
+def _can_share(config: PreTrainedConfig) -> bool:
+    """Whether the cache can be copied, and padding may stand between it and a prompt."""
     if config.model_type == "norn":
         return True
     return config.model_type in PLAIN_ATTENTION and not getattr(config, "sliding_window", None)
 
 
-def _from_shared_start(model: Any, batches: list[list[list[int]]], limit: int) -> Iterator[list[int]]:
-    """Reads what all prompts start with only once, and stops work on each reply as it ends."""
-    if model.config.model_type != "norn":
-        speed_up(model)
-    first = batches[0][0]
-    shared = min(shared_length(first, prompt[:-1]) for prompt in chain(*batches))
-    read(model, first[:shared], cache := empty_cache(model))
+def _continue_all(model: PreTrainedModel, batches: list[list[list[int]]], limit: int) -> Iterator[list[int]]:
+    """What all prompts start with is read only once, where the architecture allows."""
+    shared, cache = 0, None
+    if _can_share(model.config):
+        if model.config.model_type != "norn":
+            speed_up(model)
+        first = batches[0][0]
+        shared = min(shared_length(first, prompt[:-1]) for prompt in chain(*batches))
+        read(model, first[:shared], cache := empty_cache(model))
     for batch in batches:
         yield from generate(model, cache, [prompt[shared:] for prompt in batch], limit)
-
-
-def _from_scratch(model: Any, batches: list[list[list[int]]], limit: int) -> Iterator[list[int]]:
-    """For any other architecture, whose cache may not be one that can be branched."""
-    ends = end_tokens(model)
-    for batch in batches:
-        ids, mask = pad_left(batch, model.device)
-        for row in model.generate(ids, attention_mask=mask, max_new_tokens=limit)[:, ids.shape[1] :].tolist():
-            yield list(takewhile(lambda token: token not in ends, row))

@@ -38,5 +38,7 @@ def eval_vision(
     from .evaluation import VisionControls, run
     from .exam import Exam
 
-    controls = VisionControls(far, distance, text or [], text_model, peer, ablate, sample)
+    controls = VisionControls(
+        far=far, distance=distance, text=text or [], text_model=text_model, peer=peer, ablate=ablate, sample=sample
+    )
     run(ModelSource(model, None, device, dtype, four_bit), Exam(data, scenes, seed), controls, json)

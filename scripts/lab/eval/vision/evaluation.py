@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForImageTextToText, AutoProcessor, PreTrainedModel, ProcessorMixin
 
 from .....cache_norn import NornCache
+from .....modeling_norn import NornForCausalLM
+from .....processing_norn import NornProcessor
 from .....vision_encoder import Projector
 from ....common.jobs import digest
+from ....common.loading import load_norn, load_processor
 from ....common.prompts import IMAGE, encode_chat, encode_text, shared_length, text_part
-from ....common.source import load_norn, load_processor
 from ....engine.pictures import expand_placeholders
 from ....vision.alignment import Alignment, StandardisedProjector
 from ....vision.examples import read_class_folders
@@ -86,7 +88,12 @@ class PictureEvaluator:
     """Norn's part. A picture is read once, and each question continues from a copy of that state."""
 
     def __init__(
-        self, model: Any, processor: Any, cases: list[PictureCase], features: Features, results: ArmResults
+        self,
+        model: NornForCausalLM,
+        processor: NornProcessor,
+        cases: list[PictureCase],
+        features: Features,
+        results: ArmResults,
     ) -> None:
         self.model, self.processor, self.cases, self.features, self.results = model, processor, cases, features, results
         self.tokenizer = processor.tokenizer
@@ -167,12 +174,12 @@ class PictureEvaluator:
 
 
 @torch.no_grad()
-def _compare_logits(model: Any, text_model: Any, ids: list[int]) -> Row:
+def _compare_logits(model: NornForCausalLM, text_model: NornForCausalLM, ids: list[int]) -> Row:
     ours, theirs = (each(torch.tensor([ids], device=each.device)).logits for each in (model, text_model))
     return {"tokens": len(ids), "logits equal": torch.equal(ours, theirs)}
 
 
-def _ask_peer(name: str, like: Any, cases: list[PictureCase], results: ArmResults) -> None:
+def _ask_peer(name: str, like: PreTrainedModel, cases: list[PictureCase], results: ArmResults) -> None:
     if not (cases := [case for case in cases if results.lacking(["peer"], case.name)]):
         return
     note(f"Asking {name}")
@@ -185,7 +192,9 @@ def _ask_peer(name: str, like: Any, cases: list[PictureCase], results: ArmResult
 
 
 @torch.no_grad()
-def _peer_replies(peer: Any, processor: Any, picture: Any, questions: Sequence[str]) -> Iterator[str]:
+def _peer_replies(
+    peer: PreTrainedModel, processor: ProcessorMixin, picture: Any, questions: Sequence[str]
+) -> Iterator[str]:
     def encode(question: str) -> Any:
         messages = [{"role": "user", "content": [{**IMAGE, "image": picture}, text_part(question)]}]
         options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
