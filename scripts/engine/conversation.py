@@ -106,8 +106,8 @@ class Conversation:
         """Writes the state that `settle` reached, and the conversation's text and pictures."""
         snapshot = self.engine.snapshots.longest_prefix(self._settled.key())
         assert snapshot is not None
-        record = {"messages": self.messages, "attached": self.attached, "date": self.date, "read": snapshot[:2]}
-        record |= {"pictures": self.pictures, "documents": self.documents}
+        record: dict[str, object] = {"messages": self.messages, "attached": self.attached, "date": self.date}
+        record |= {"read": snapshot[:2], "pictures": self.pictures, "documents": self.documents}
         snapshot.cache.save(path, {"conversation": json.dumps(record)})
 
     def restore(self, path: Path, cache: NornCache) -> None:

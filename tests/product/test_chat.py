@@ -121,11 +121,11 @@ def test_a_state_survives_a_template_that_writes_the_date(state, monkeypatch):
         patch.setattr(conversation_module, "date", Yesterday)
         earlier = Conversation(model, tokenizer)
     earlier.attach(Document("book.txt", TEXT))
-    list(earlier.settle())
+    list(earlier.settle(Settings()))
     earlier.save(state)
     later = Conversation(model, tokenizer)
     later.restore(state, NornCache.load(state))
-    assert not list(later.settle())
+    assert not list(later.settle(Settings()))
     *_, done = later.ask("Code?", Settings(max_tokens=1))
     assert done.cached_tokens > len(TEXT.encode())
 

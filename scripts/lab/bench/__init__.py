@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from ...common.arguments import Device, Dtype, FourBit, Json, Model, Workers, names, numbers
-from .tasks import tasks
+from .tasks import bench_tasks
 
 app = typer.Typer(no_args_is_help=True)
 
@@ -198,4 +198,4 @@ def compare_options(
     comparison.run({"characters": training_plan(text or [], steps)}, time_early_exit)
 
 
-app.command()(tasks)
+app.command("tasks")(bench_tasks)

@@ -7,7 +7,7 @@ import typer
 
 from ...common.arguments import Device, Dtype, FourBit, Json, Model, Seed, names, numbers
 from .choices import ARMS, PRESSES, QUESTION_ARMS, READERS, RULER_TASKS, SWAPS, TASKS, ModelSource, case_counts
-from .reasoning import reasoning
+from .reasoning import eval_reasoning
 
 if TYPE_CHECKING:
     from .arms import Arms
@@ -266,4 +266,4 @@ def stream_command(
     run(loaded, options, json)
 
 
-app.command()(reasoning)
+app.command("reasoning")(eval_reasoning)

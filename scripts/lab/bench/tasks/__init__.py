@@ -11,7 +11,7 @@ TRAINED = ("recall", "induction", "length", "copy", "spaced-copy", "characters")
 UNTRAINED = ("speed", "invariants")
 
 
-def tasks(
+def bench_tasks(
     setting: Annotated[
         Literal["quick", "small", "published"],
         typer.Option(help="quick: 10 minutes on two cores. small: full-size tasks, few steps. published: for a GPU."),

@@ -27,7 +27,7 @@ GROUPS = (
 WORKING_TOKENS, DIRECT_TOKENS = 2048, 24
 
 
-def reasoning(
+def eval_reasoning(
     models: Annotated[
         list[str],
         typer.Argument(
