@@ -3,25 +3,23 @@
 import shutil
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
 from ...files_norn import locked
 from ..common.files import staged_model_folder
 from .added import AddedWeights
 from .chat_format import make_generation_config, make_tokenizer, system_markers
 from .donor import Donor
-from .fitting import Fitting, fit
+from .fitting import FitOptions, fit
 from .recall import describe_vocabulary
 from .repository import write_repository
-from .sizing import Sizes, cache_bytes, make_config
+from .sizing import CacheSizes, cache_bytes, make_config
 from .vision import VisionChoices, make_vision
 
 
 def run(
     name: str,
     out: Path,
-    sizes: Sizes,
-    weights: Path | Fitting,
+    sizes: CacheSizes,
+    weights: Path | FitOptions,
     vision_choices: VisionChoices | None,
     save_weights: Path | None,
 ) -> None:
@@ -38,8 +36,7 @@ def run(
 
     checkpoint = out.with_name(f".{out.name}.resume")
     try:
-        if isinstance(weights, Fitting):
-            _check_checkpoint(checkpoint)
+        if isinstance(weights, FitOptions):
             given = fit(donor, config, tokenizer, weights, checkpoint)
         assert given is not None
         added = given.for_config(config)
@@ -64,14 +61,6 @@ def run(
         f"an archive of {config.archive_tokens:,} tokens; "
         f"the state takes at most {cache_bytes(config) / 1e6:.1f} MB in bfloat16"
     )
-
-
-def _check_checkpoint(path: Path) -> None:
-    try:
-        if path.exists():
-            safe_open(path, "pt")
-    except SafetensorError:
-        raise ValueError(f"{path} is truncated or damaged; delete it to fit from the start") from None
 
 
 def _check_room(out: Path, needed: int) -> None:

@@ -9,9 +9,10 @@ import jinja2
 import numpy as np
 import torch
 from tokenizers.decoders import DecodeStream
+from transformers import PreTrainedTokenizerBase
 
 from ...cache_norn import NornCache
-from ...modeling_norn import PREFILL_CHUNK
+from ...modeling_norn import PREFILL_CHUNK, NornForCausalLM
 from ...recall_archive import PASSAGE, Archive
 from ...recall_norn import Source, recall, start_search
 from ...recall_search import standardised
@@ -40,7 +41,7 @@ class Reading:
     sources: list[Source]
 
 
-class Span(NamedTuple):
+class ShadedText(NamedTuple):
     position: int
     text: str
     kept_shade: int
@@ -51,7 +52,7 @@ class Span(NamedTuple):
 
 
 @torch.no_grad()
-def read(model: Any, tokenizer: Any, text: str, question: str | None = None) -> Reading:
+def read(model: NornForCausalLM, tokenizer: PreTrainedTokenizerBase, text: str, question: str | None = None) -> Reading:
     """With a question, the text is read as `norn chat` would read the two."""
     if question is None:
         ids = tokenizer.encode("") + encode_text(tokenizer, text)  # the first is the start token, if there is one
@@ -118,7 +119,7 @@ def render(reading: Reading, title: str, model_name: str, threshold: float) -> s
         is_source = any(source["start"] <= position < source["end"] for source in reading.sources)
         if text:
             shades = _shade(kept), _shade(darkness[position]), _shade(brightness[position])
-            spans.append(Span(position, text, *shades, is_source, note))
+            spans.append(ShadedText(position, text, *shades, is_source, note))
 
     stretches = np.array_split(np.arange(count), min(count, OVERVIEW_BARS))
     template = jinja2.Template(files(__package__).joinpath("page.html").read_text(encoding="utf-8"), autoescape=True)
@@ -142,7 +143,7 @@ def _shade(share: float) -> int:
     return int(np.ceil(share * SHADES))
 
 
-def _memory_is_silent(model: Any) -> bool:
+def _memory_is_silent(model: NornForCausalLM) -> bool:
     """Conversion starts every output projection at zero, and only training moves it. NF4 hides the weights."""
     projections = [memory.out_proj for memory in memories_of(model)]
     probe = partial(torch.randn, 1, device=model.device, dtype=model.dtype)

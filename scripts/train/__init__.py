@@ -7,6 +7,7 @@ import typer
 
 from ..common.arguments import Device, Dtype, FourBit, Model, Overwrite, Seed
 from ..common.outputs import check_weights_output
+from .recipe import Recipe
 
 app = typer.Typer(help="Train a Norn model. Run a command again to resume it.", no_args_is_help=True)
 
@@ -50,12 +51,23 @@ def distill(
     """Train the memory end to end on the KL divergence from the frozen donor, or from another teacher."""
     check_weights_output(save_weights, out, overwrite)
     from .distillation import distill
-    from .run import Run
+    from .run import TrainingRun
 
-    with Run(
-        out, steps, segment, batch, accumulate, rate, optimizer, save_every, device, dtype, seed, overwrite
-    ) as run:
-        distill(run, model, donor, teacher, adapters, data, length, four_bit, save_weights)
+    recipe = Recipe(
+        steps=steps, segment=segment, batch=batch, accumulate=accumulate, rate=rate, optimizer=optimizer, seed=seed
+    )
+    with TrainingRun(out, recipe, save_every=save_every, device=device, dtype=dtype, overwrite=overwrite) as run:
+        distill(
+            run,
+            model,
+            donor_name=donor,
+            teacher_name=teacher,
+            adapters=adapters,
+            data=data,
+            length=length,
+            four_bit=four_bit,
+            save_weights=save_weights,
+        )
 
 
 @app.command()
@@ -89,14 +101,25 @@ def finetune(
     if four_bit and method == "full":
         raise ValueError("weights in NF4 cannot be trained; drop --4bit, or use --method qlora")
     from .finetuning import finetune
-    from .run import Run
+    from .run import TrainingRun
 
     if rate is None:
         rate = 2e-5 if method == "full" else 2e-4
-    with Run(
-        out, steps, segment, batch, accumulate, rate, optimizer, save_every, device, dtype, seed, overwrite
-    ) as run:
-        finetune(run, model, data, rehearse or [], rehearsal_share, length, "qlora" if four_bit else method, rank)
+    recipe = Recipe(
+        steps=steps, segment=segment, batch=batch, accumulate=accumulate, rate=rate, optimizer=optimizer, seed=seed
+    )
+    with TrainingRun(out, recipe, save_every=save_every, device=device, dtype=dtype, overwrite=overwrite) as run:
+        method = "qlora" if four_bit else method
+        finetune(
+            run,
+            model,
+            data=data,
+            rehearse=rehearse or [],
+            share=rehearsal_share,
+            length=length,
+            method=method,
+            rank=rank,
+        )
 
 
 @app.command()
@@ -120,9 +143,10 @@ def pretrain(
 ) -> None:
     """Train a new model from scratch on text."""
     from .pretraining import pretrain
-    from .run import Run
+    from .run import TrainingRun
 
-    with Run(
-        out, steps, segment, batch, accumulate, rate, optimizer, save_every, device, dtype, seed, overwrite
-    ) as run:
+    recipe = Recipe(
+        steps=steps, segment=segment, batch=batch, accumulate=accumulate, rate=rate, optimizer=optimizer, seed=seed
+    )
+    with TrainingRun(out, recipe, save_every=save_every, device=device, dtype=dtype, overwrite=overwrite) as run:
         pretrain(run, config, tokenizer, data, length)

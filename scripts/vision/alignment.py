@@ -12,8 +12,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
+from ...modeling_norn import NornForCausalLM
 from ..common.prompts import encode_text
+from ..common.schedules import triangle_schedule
 from .examples import Example
 from .features import Features
 
@@ -25,7 +28,7 @@ COMMON_WEIGHT = 0.1  # how often a token that every caption has in that place is
 SAMPLED = 256  # pictures from which the features' means and scales are taken
 
 
-class Standardised(nn.Module):
+class StandardisedProjector(nn.Module):
     """An fp32 copy of a projector that standardises its input. It computes the same, and learns much faster."""
 
     def __init__(self, projector: Any, features: Features) -> None:
@@ -53,8 +56,8 @@ class Alignment:
 
     def __init__(
         self,
-        model: Any,
-        tokenizer: Any,
+        model: NornForCausalLM,
+        tokenizer: PreTrainedTokenizerBase,
         examples: Sequence[Example],
         features: Features,
         spell: bool = True,
@@ -112,9 +115,12 @@ class Alignment:
         return (tokens.norm(dim=-1) - self.text_norm).square().mean()
 
     def train(self, projector: nn.Module, steps: int, seed: int) -> None:
-        rng, optimiser = random.Random(seed), torch.optim.AdamW(projector.parameters(), betas=(0.9, 0.95), fused=True)
-        for step in range(steps if self.usable else 0):
-            optimiser.param_groups[0]["lr"] = RATE * min((step + 1) / 20, 1 - step / steps)
+        if not (steps and self.usable):
+            return
+        optimizer = torch.optim.AdamW(projector.parameters(), RATE, betas=(0.9, 0.95), fused=True)
+        rng, schedule = random.Random(seed), triangle_schedule(optimizer, warm_up=20, steps=steps)
+        for _ in range(steps):
             self.loss(projector, rng).backward()
-            optimiser.step()
-            optimiser.zero_grad()
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()

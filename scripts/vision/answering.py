@@ -4,14 +4,15 @@ import random
 import re
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...cache_norn import NornCache
+from ...modeling_norn import NornForCausalLM
 from ...positions_norn import pad_left
+from ...processing_norn import NornProcessor
 from ..common.data import read_documents
 from ..common.prompts import IMAGE, Message, encode_chat, encode_text, end_tokens, shared_length, text_part
 from ..engine.pictures import expand_placeholders
@@ -28,11 +29,17 @@ OWN_ANSWER_TOKENS, SENTENCE_BREAK = 20, re.compile(r"(?<=[.!?])\s")
 FILLERS, DOCUMENTS, CHARACTERS_A_TOKEN = 20, 10_000, 8
 
 
-class Lessons:
+class ConversationLoss:
     """Draws conversations about pictures, and scores a projector on them."""
 
     def __init__(
-        self, model: Any, processor: Any, examples: Sequence[Example], alignment: Alignment, text: list[str], seed: int
+        self,
+        model: NornForCausalLM,
+        processor: NornProcessor,
+        examples: Sequence[Example],
+        alignment: Alignment,
+        text: list[str],
+        seed: int,
     ) -> None:
         self.model, self.processor, self.examples, self.alignment = model, processor, examples, alignment
         opening, (start,) = self._encode([_user(IMAGE, text_part("?"))])
@@ -117,15 +124,15 @@ class Lessons:
         self.model(torch.tensor([ids], device=self.model.device), cache=cache, logits_to_keep=1)
 
 
-class Student(nn.Module):
+class TrainedProjector(nn.Module):
     """What Trainer sees and checkpoints: the projector alone."""
 
-    def __init__(self, projector: nn.Module, lessons: Lessons) -> None:
+    def __init__(self, projector: nn.Module, conversations: ConversationLoss) -> None:
         super().__init__()
-        self.projector, self.lessons = projector, lessons
+        self.projector, self.conversations = projector, conversations
 
     def forward(self, seeds: Tensor, cache: object) -> dict[str, Tensor]:
-        return {"loss": self.lessons.loss(self.projector, seeds.flatten().tolist())}
+        return {"loss": self.conversations.loss(self.projector, seeds.flatten().tolist())}
 
 
 def _user(*parts: dict[str, str]) -> Message:

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from norn.scripts.cli import app
 from norn.scripts.common.loading import load_config
-from norn.scripts.convert import run
+from norn.scripts.convert import fitting
 
 
 def convert(donor, out, *more):
@@ -28,7 +28,7 @@ def test_a_folder_names_its_own_memory_and_no_local_path(tiny_donor_folder, tmp_
     assert not any(str(tmp_path).encode() in file.read_bytes() for file in out.iterdir())
     assert load_config(str(out)).donor == str(donor)
     card = (out / "README.md").read_text()
-    assert "head |\n| `delta` memory |" in card and "Titans" not in card
+    assert "|\n| `delta` memory |" in card and "Titans-HRR memory" not in card
 
 
 @pytest.mark.parametrize(
@@ -46,6 +46,6 @@ def test_what_would_fail_later_is_refused_before_the_fit(
 ):
     donor = shutil.copytree(tiny_donor_folder, tmp_path / "donor")
     (tmp_path / name).write_text(content)
-    monkeypatch.delattr(run, "fit")
+    monkeypatch.delattr(fitting, "build_calibration")
     with pytest.raises(ValueError, match=message):
         convert(donor, tmp_path / "out")

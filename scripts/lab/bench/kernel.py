@@ -3,22 +3,20 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ....titans_hrr_scan import scan
-from ..timing import relative_error, steady_timer, take_turns
-from .scan_peers import Form, Run, norn
+from ..tables import Row
+from ..timing import relative_error, saved_bytes, steady_timer, take_turns
+from .scan_peers import Form, Scan, norn
 
 PUBLISHED = Form(heads=16, width=256)
 LONGEST_LOOP = 4096
 SHORTEST_FOR_BANDWIDTH = 4096
 STEPS_A_GRAPH = 100
 CHECKED_TOKENS = 128  # at each end
-
-Row = dict[str, Any]
 
 
 def random_inputs(form: Form, batch: int, length: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
@@ -28,21 +26,7 @@ def random_inputs(form: Form, batch: int, length: int, device: torch.device, dty
     return [*vectors, 1 - 0.02 * forgetting, scale]
 
 
-def saved_bytes(work: Callable[[], object]) -> int:
-    """What `work` keeps for the backward pass."""
-    storages = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        outputs = work()  # held, so that no address is used twice
-    del outputs
-    return sum(storages.values())
-
-
-def _run_pass(run: Run, form: Form, inputs: list[Tensor], backward: bool) -> Sequence[Tensor]:
+def _run_pass(run: Scan, form: Form, inputs: list[Tensor], backward: bool) -> Sequence[Tensor]:
     with torch.set_grad_enabled(backward):
         y = run(form, *inputs)
         return (y, *torch.autograd.grad(y, inputs, inputs[2].detach().to(y.dtype))) if backward else (y,)
@@ -61,7 +45,7 @@ def _reason_to_skip(name: str, form: Form, batch: int, length: int) -> str | Non
     return None
 
 
-def compare(form: Form, inputs: list[Tensor], peers: dict[str, Run], backward: bool, rounds: int) -> Row:
+def compare(form: Form, inputs: list[Tensor], peers: dict[str, Scan], backward: bool, rounds: int) -> Row:
     device, tolerance = inputs[0].device, 1e-3 if inputs[0].dtype == torch.float32 else 5e-2
     inputs = [x.detach().requires_grad_(backward) for x in inputs]
     works = {name: partial(_run_pass, run, form, inputs, backward) for name, run in {"norn": norn, **peers}.items()}
@@ -120,7 +104,7 @@ def kept_for_backward(form: Form, inputs: list[Tensor]) -> Row:
 
 def run(
     forms: dict[str, Form],
-    peers: dict[str, Run],
+    peers: dict[str, Scan],
     batches: Sequence[int],
     lengths: Sequence[int],
     device: torch.device,

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
-from transformers import BitsAndBytesConfig, GenerationConfig, Qwen3Config, Qwen3ForCausalLM
+from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedModel, Qwen3Config, Qwen3ForCausalLM
 
 from ....configuration_norn import NornConfig
 from ....modeling_norn import NornForCausalLM
@@ -24,25 +24,25 @@ SHARED_FIELDS = (
 )
 
 
-class Pair(NamedTuple):
-    norn: Any
-    donor: Any
+class ModelPair(NamedTuple):
+    norn: NornForCausalLM
+    donor: PreTrainedModel
 
 
-def _greedy_and_endless(norn: Any, donor: Any) -> Pair:
+def _greedy_and_endless(norn: NornForCausalLM, donor: PreTrainedModel) -> ModelPair:
     for model in (norn, donor):
         model.generation_config = GenerationConfig(do_sample=False, pad_token_id=0)
-    return Pair(norn, donor)
+    return ModelPair(norn, donor)
 
 
-def load_pair(name: str, donor: str | None, device: str, dtype: str, four_bit: bool) -> Pair:
+def load_pair(name: str, donor: str | None, device: str, dtype: str, four_bit: bool) -> ModelPair:
     norn = load_norn(name, device, dtype, four_bit, only_generates=True)
     if not (donor := donor or norn.config.donor):
         raise ValueError(f"{name} does not name its donor; pass --donor")
     return _greedy_and_endless(norn, load_model(donor, device, dtype, four_bit, only_generates=True))
 
 
-def random_pair(config: NornConfig, device: str, dtype: str, four_bit: bool) -> Pair:
+def random_pair(config: NornConfig, device: str, dtype: str, four_bit: bool) -> ModelPair:
     """As if freshly converted from a Qwen3: the two share their weights, and the memory's output is zero."""
     place = pick_device(device)
     precision = pick_dtype(dtype, place)

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...common import data
+from ...common.jobs import digest
 from ...common.prompts import encode_text
-from ..record import digest, recording
 from ..tables import Row, Tables, accuracy, bootstrap, by_arm, grouped
 from .arms import Arms
-from .documents import Corpus, Document, Frame, Question, spread
+from .documents import ChatFrame, Corpus, DocumentQuestion, QuizDocument, spread
 from .facts import OWNERS
 from .plots import plot_qa
 from .quiz import paired, quiz
+from .results import open_model_results
 from .scoring import mentions
 
 BABI_PEOPLE = ("Mary", "John", "Daniel", "Sandra")
@@ -28,7 +29,7 @@ THINGS = (
 SPACING = 64  # tokens of text for each passage, to stand between them
 
 
-class Asked(NamedTuple):
+class QuestionAnswer(NamedTuple):
     question: str
     answers: list[str]
     rivals: list[str]
@@ -37,7 +38,7 @@ class Asked(NamedTuple):
 @dataclass
 class Passage:
     text: str
-    asked: list[Asked]
+    asked: list[QuestionAnswer]
 
 
 def squad_passages(records: Sequence[data.Record]) -> list[Passage]:
@@ -45,7 +46,9 @@ def squad_passages(records: Sequence[data.Record]) -> list[Passage]:
     for record in records:
         context, answers = record.text("context"), record.fields.get("answers")
         answers = _strings(record, answers.get("text") if isinstance(answers, dict) else answers, "answers")
-        passages.setdefault(context, Passage(context, [])).asked.append(Asked(record.text("question"), answers, []))
+        passages.setdefault(context, Passage(context, [])).asked.append(
+            QuestionAnswer(record.text("question"), answers, [])
+        )
     return list(passages.values())
 
 
@@ -59,7 +62,7 @@ def babi_passages(records: Sequence[data.Record], rng: random.Random) -> list[Pa
         rivals = [place for place in places if place != answer and not mentions(question, place)]
         if not stories or not text.startswith(stories[-1][-1].text):
             stories.append([])
-        stories[-1].append(Passage(text, [Asked(question, [answer], rivals)]))
+        stories[-1].append(Passage(text, [QuestionAnswer(question, [answer], rivals)]))
     return [rng.choice(story) for story in stories]
 
 
@@ -91,20 +94,22 @@ def read_groups(source: str, size: int, seed: int) -> list[list[Passage]]:
     return [[recast(story, place) for place, story in enumerate(group)] for group in groups] if stories else groups
 
 
-def build_document(corpus: Corpus, groups: list[list[Passage]], task: str, gap: int, seed: int, index: int) -> Document:
+def build_document(
+    corpus: Corpus, groups: list[list[Passage]], task: str, gap: int, seed: int, index: int
+) -> QuizDocument:
     """The two documents of a pair have the same length, so that their states can change places."""
 
     def texts(index: int) -> list[str]:
         return [f"\n\n{passage.text}\n\n" for passage in groups[index % len(groups)]]
 
-    frame, own = Frame(corpus.tokenizer), groups[index % len(groups)]
+    frame, own = ChatFrame(corpus.tokenizer), groups[index % len(groups)]
     sizes = [sum(len(encode_text(corpus.tokenizer, text)) + SPACING for text in texts(at)) for at in (index, index ^ 1)]
     length = len(frame.head) + max(sizes) + gap
     passages = [((place + 0.5) / len(own), text) for place, text in enumerate(texts(index))]
     ids, ends = corpus.plant(frame.head, passages, length, spread(index, seed), clear=gap)
     name = f"{task} {digest(ids)}"
     questions = [
-        Question(
+        DocumentQuestion(
             text,
             frame.prompt(text),
             answers,
@@ -114,7 +119,7 @@ def build_document(corpus: Corpus, groups: list[list[Passage]], task: str, gap: 
         for passage, end in zip(own, ends, strict=True)
         for number, (text, answers, rivals) in enumerate(passage.asked)
     ]
-    return Document(name, ids, {length: questions})
+    return QuizDocument(name, ids, {length: questions})
 
 
 def summarise(rows: list[Row]) -> Tables:
@@ -132,24 +137,31 @@ def _gap_closed(own: float, window: float, donor: float) -> float:
     return (own - window) / (donor - window)
 
 
-def run(
-    arms: Arms,
-    tasks: list[str],
-    sources: list[str],
-    documents: int,
-    passages: int,
-    gap: int,
-    seed: int,
-    batch_size: int,
-    kvpress: Path | None,
-    path: Path | None,
-) -> None:
-    groups = {task: read_groups(task, passages, seed) for task in tasks}
-    corpus = Corpus(arms.tokenizer, sources)
+@dataclass(kw_only=True)
+class QaOptions:
+    tasks: list[str]
+    sources: list[str]
+    documents: int
+    passages: int
+    gap: int
+    seed: int
+    batch_size: int
+    kvpress: Path | None
+
+
+def run(arms: Arms, options: QaOptions, path: Path | None) -> None:
+    groups = {task: read_groups(task, options.passages, options.seed) for task in options.tasks}
+    corpus = Corpus(arms.tokenizer, options.sources)
     pairs = []
-    for task in tasks:
-        build = partial(build_document, corpus, groups[task], Path(task).name, gap, seed)
-        pairs += paired(build, min(documents, len(groups[task])), arms.stand_in_tokens)
-    settings = {"measure": "qa", "passages": passages, "gap": gap, "seed": seed, "text": digest(corpus.ids)}
-    with recording(path, settings, arms, summarise, plot_qa) as record:
-        quiz(arms, record, pairs, batch_size, kvpress)
+    for task in options.tasks:
+        build = partial(build_document, corpus, groups[task], Path(task).name, options.gap, options.seed)
+        pairs += paired(build, min(options.documents, len(groups[task])), arms.stand_in_tokens)
+    settings = {
+        "measure": "qa",
+        "passages": options.passages,
+        "gap": options.gap,
+        "seed": options.seed,
+        "text": digest(corpus.ids),
+    }
+    with open_model_results(path, settings, arms, summarise, plot_qa) as results:
+        quiz(arms, results, pairs, options.batch_size, options.kvpress)

@@ -1,8 +1,8 @@
 """`norn eval stream`: one very long document, examined at regular stops."""
 
 import random
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
@@ -10,15 +10,18 @@ import torch
 import torch.nn.functional as F
 
 from ....cache_norn import NornCache
-from ..record import Record, digest, note, recording
-from ..results import code_digest
+from ....modeling_norn import NornForCausalLM
+from ...common.jobs import digest
+from ..provenance import code_digest
+from ..results import note
 from ..tables import Row, Tables, accuracy, bootstrap, by_arm, grouped
 from .answers import ask, read
 from .arms import Arms
 from .choices import SWAPS
-from .documents import Corpus, Frame, Question, spread
+from .documents import ChatFrame, Corpus, DocumentQuestion, spread
 from .facts import TYPES, Facts
 from .plots import plot_stream
+from .results import ArmResults, open_model_results
 
 FACT_DEPTHS = (0.0, 0.01)  # in each stretch
 WARM_UP, PROBE_BLOCKS, PROBE_BLOCK = 256, 12, 64
@@ -33,9 +36,9 @@ class Stream:
             raise ValueError(f"{corpus.name} has {len(corpus.ids)} tokens, and a stream needs {2 * PROBE}")
         corpus.ids, self.probe = corpus.ids[:-PROBE], corpus.ids[-PROBE:]
         self.corpus, self.stretches, self.every, self.seed = corpus, stretches, every, seed
-        self.frame = Frame(corpus.tokenizer)
+        self.frame = ChatFrame(corpus.tokenizer)
         self.passages: list[list[tuple[float, str]]] = []
-        self.questions: list[list[Question]] = []  # at the end of each stretch
+        self.questions: list[list[DocumentQuestion]] = []  # at the end of each stretch
         facts, drawn = Facts(random.Random(seed)), []
         for index in range(stretches):
             types = (TYPES[(index * len(FACT_DEPTHS) + place) % len(TYPES)] for place in range(len(FACT_DEPTHS)))
@@ -58,7 +61,7 @@ class Stream:
         return self.corpus.plant(self.frame.head, [], min(tokens, self.every), spread(1, self.seed))[0]
 
 
-def probe(model: Any, cache: NornCache, ids: list[int]) -> list[float]:
+def probe(model: NornForCausalLM, cache: NornCache, ids: list[int]) -> list[float]:
     """The mean loss on each block of a passage that the stream does not hold, read by a copy of the cache."""
     tokens, scored = torch.tensor([ids], device=model.device), PROBE - WARM_UP
     logits = model(tokens[:, :-1], cache=cache.clone(), logits_to_keep=scored).logits[0]
@@ -75,19 +78,17 @@ def health(cache: NornCache, device: torch.device) -> Row:
     }
 
 
-def follow(arms: Arms, name: str, served: list[str], stream: Stream, record: Record, batch_size: int) -> None:
+def follow(arms: Arms, name: str, served: list[str], stream: Stream, results: ArmResults, batch_size: int) -> None:
     keys = [f"token {(index + 1) * stream.every}" for index in range(stream.stretches)]
-    unmeasured = [index for index, key in enumerate(keys) if record.lacking(served, key)]
+    unmeasured = [index for index, key in enumerate(keys) if results.lacking(served, key)]
     if not unmeasured:
         return
     model, cache, other = arms.model(name), NornCache(), NornCache()
-    checkpoint, run = (
-        record.scratch() / f"{name}.safetensors",
-        digest([code_digest(), record.settings, arms.identities[name]]),
-    )
+    checkpoint = results.file.scratch_file(f"{name}.safetensors")
+    job = digest([code_digest(), results.settings, arms.identities[name]])
     if checkpoint.exists():
         saved = NornCache.load(checkpoint)
-        if saved.extra["run"] == run and saved.get_seq_length() <= unmeasured[0] * stream.every:
+        if saved.extra["run"] == job and saved.get_seq_length() <= unmeasured[0] * stream.every:
             cache = saved
         del saved
     if set(served) & set(SWAPS):
@@ -96,10 +97,10 @@ def follow(arms: Arms, name: str, served: list[str], stream: Stream, record: Rec
     for index in range(cache.get_seq_length() // stream.every, unmeasured[-1] + 1):
         read(model, stream.stretch(index), cache)
         stop = {"position": cache.get_seq_length(), **health(cache, model.device)}
-        for arm, state in arms.states(record.lacking(served, keys[index]), cache, other):
+        for arm, state in arms.states(results.lacking(served, keys[index]), cache, other):
             replies = ask(model, arms.tokenizer, state, stream.questions[index], batch_size)
-            record.add(arm, {keys[index]: [{**stop, "probe": probe(model, state, stream.probe), "replies": replies}]})
-        cache.save(checkpoint, {"run": run})
+            results.add(arm, {keys[index]: [{**stop, "probe": probe(model, state, stream.probe), "replies": replies}]})
+        cache.save(checkpoint, {"run": job})
         note(f"{name}: {keys[index]}")
 
 
@@ -127,11 +128,20 @@ def summarise(rows: list[Row]) -> Tables:
     }
 
 
+@dataclass(kw_only=True)
+class LongStreamOptions:
+    sources: list[str]
+    tokens: int
+    every: int
+    seed: int
+    batch_size: int
+
+
 @torch.no_grad()
-def run(arms: Arms, sources: list[str], tokens: int, every: int, seed: int, batch_size: int, path: Path | None) -> None:
-    corpus = Corpus(arms.tokenizer, sources)
-    settings = {"measure": "stream", "every": every, "seed": seed, "text": digest(corpus.ids)}
-    stream = Stream(corpus, -(-tokens // every), every, seed)
-    with recording(path, settings, arms, summarise, plot_stream) as record:
+def run(arms: Arms, options: LongStreamOptions, path: Path | None) -> None:
+    corpus = Corpus(arms.tokenizer, options.sources)
+    settings = {"measure": "stream", "every": options.every, "seed": options.seed, "text": digest(corpus.ids)}
+    stream = Stream(corpus, -(-options.tokens // options.every), options.every, options.seed)
+    with open_model_results(path, settings, arms, summarise, plot_stream) as results:
         for name, served in arms.by_model().items():
-            follow(arms, name, served, stream, record, batch_size)
+            follow(arms, name, served, stream, results, options.batch_size)

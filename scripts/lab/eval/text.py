@@ -8,36 +8,38 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import truediv
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ....cache_norn import NornCache, write_tensors
-from ..record import Record, digest, note, recording
-from ..results import code_digest
+from ...common.jobs import digest
+from ..provenance import code_digest
+from ..results import note
 from ..tables import Row, Tables, bootstrap, by_arm, grouped
 from .arms import Arms
 from .choices import SWAPS
 from .documents import Corpus
 from .plots import plot_text
+from .results import ArmResults, open_model_results
 
 PIECE = 256
 FIRST_BIN = 512
 
 
 @dataclass
-class Pair:
+class TextPair:
     name: str
     source: str
     ids: Tensor  # [2, length + 1]
     starts: list[int]  # of the scored pieces
 
 
-def build_pairs(corpus: Corpus, length: int, count: int, every: int, seed: int) -> list[Pair]:
+def build_pairs(corpus: Corpus, length: int, count: int, every: int, seed: int) -> list[TextPair]:
     """Documents that do not overlap, in an order that does not depend on `count`."""
     head = corpus.tokenizer("")["input_ids"]  # a start token, for the donors that expect one
     size = length + 1 - len(head)
@@ -49,11 +51,11 @@ def build_pairs(corpus: Corpus, length: int, count: int, every: int, seed: int) 
     pairs = []
     for first in range(0, count, 2):
         ids = [head + corpus.ids[block : block + size] for block in blocks[first : first + 2]]
-        pairs.append(Pair(f"pair {digest(ids)}", corpus.name, torch.tensor(ids), starts))
+        pairs.append(TextPair(f"pair {digest(ids)}", corpus.name, torch.tensor(ids), starts))
     return pairs
 
 
-def hidden_states(arms: Arms, model: Any, served: Sequence[str], pair: Pair) -> dict[str, Tensor]:
+def hidden_states(arms: Arms, model: PreTrainedModel, served: Sequence[str], pair: TextPair) -> dict[str, Tensor]:
     """Each arm's last hidden states, [P, 2, PIECE, width]. A donor stops at its trained length."""
     ids = pair.ids[:, :-1].to(model.device)
     if model.config.model_type != "norn":
@@ -77,12 +79,10 @@ def hidden_states(arms: Arms, model: Any, served: Sequence[str], pair: Pair) -> 
     return {arm: torch.stack(pieces) for arm, pieces in kept.items()}
 
 
-def reference(arms: Arms, name: str, pair: Pair, record: Record) -> Tensor:
+def reference(arms: Arms, name: str, pair: TextPair, results: ArmResults) -> Tensor:
     """An unquantised model's hidden states, kept on disk so that new weights need no new reading by the donor."""
-    file = (
-        record.scratch()
-        / f"{digest([record.identities[name], code_digest(), pair.name, pair.starts, arms.dtype])}.safetensors"
-    )
+    job = digest([results.identities[name], code_digest(), pair.name, pair.starts, arms.dtype])
+    file = results.file.scratch_file(f"{job}.safetensors")
     if not file.exists():
         note(f"{name} as the reference, {pair.source}, {pair.name}")
         write_tensors(file, hidden_states(arms, arms.model(name, quantised=False), [name], pair), {})
@@ -90,7 +90,7 @@ def reference(arms: Arms, name: str, pair: Pair, record: Record) -> Tensor:
 
 
 def score(
-    pair: Pair, head: nn.Linear, states: dict[str, Tensor], references: dict[str, tuple[nn.Linear, Tensor]]
+    pair: TextPair, head: nn.Linear, states: dict[str, Tensor], references: dict[str, tuple[nn.Linear, Tensor]]
 ) -> dict[str, list[Row]]:
     """A row for each arm, piece and document. Only one piece's logits exist at a time."""
 
@@ -116,23 +116,25 @@ def score(
     return rows
 
 
-def measure(arms: Arms, name: str, served: list[str], pairs: list[Pair], record: Record, donor_head: nn.Linear) -> None:
-    pairs = [pair for pair in pairs if record.lacking(served, pair.name)]
-    against_itself = arms.loading.four_bit and name != "donor"
+def measure(
+    arms: Arms, name: str, served: list[str], pairs: list[TextPair], results: ArmResults, donor_head: nn.Linear
+) -> None:
+    pairs = [pair for pair in pairs if results.lacking(served, pair.name)]
+    against_itself = arms.source.four_bit and name != "donor"
     if against_itself:
         for pair in pairs:  # all at once, so that each model is loaded once
-            reference(arms, name, pair, record)
+            reference(arms, name, pair, results)
     for pair in pairs:
-        lacking, donor = record.lacking(served, pair.name), reference(arms, "donor", pair, record)
-        if name == "donor" and not arms.loading.four_bit:
+        lacking, donor = results.lacking(served, pair.name), reference(arms, "donor", pair, results)
+        if name == "donor" and not arms.source.four_bit:
             rows = score(pair, donor_head, {name: donor}, {})
         else:
             model, references = arms.model(name), {"kl": (donor_head, donor)}
             if against_itself:
-                references["kl_unquantised"] = model.lm_head, reference(arms, name, pair, record)
+                references["kl_unquantised"] = model.lm_head, reference(arms, name, pair, results)
             rows = score(pair, model.lm_head, hidden_states(arms, model, lacking, pair), references)
         for arm in lacking:
-            record.add(arm, {pair.name: rows[arm]})
+            results.add(arm, {pair.name: rows[arm]})
         note(f"{', '.join(lacking)}, {pair.source}, {pair.name}")
 
 
@@ -164,8 +166,18 @@ def summarise(rows: list[Row]) -> Tables:
     return {"by source": table("source", "from", "to") if several else [], "by position": table("from", "to")}
 
 
+@dataclass(kw_only=True)
+class TextOptions:
+    sources: list[str]
+    length: int
+    documents: int
+    every: int
+    seed: int
+
+
 @torch.no_grad()
-def run(arms: Arms, sources: list[str], length: int, documents: int, every: int, seed: int, path: Path | None) -> None:
+def run(arms: Arms, options: TextOptions, path: Path | None) -> None:
+    length, documents, every, seed = options.length, options.documents, options.every, options.seed
     if documents % 2:
         raise ValueError(f"--documents must be even, since documents lend their states in pairs, not {documents}")
     if length % (PIECE * every):
@@ -173,12 +185,12 @@ def run(arms: Arms, sources: list[str], length: int, documents: int, every: int,
     if PIECE * every > (limit := arms.config.max_position_embeddings):
         raise ValueError(f"--score-every {every} would score nothing within the donor's trained length, {limit}")
     arms.require_donor()
-    corpora = [Corpus(arms.tokenizer, [source]) for source in sources] or [Corpus(arms.tokenizer, [])]
+    corpora = [Corpus(arms.tokenizer, [source]) for source in options.sources] or [Corpus(arms.tokenizer, [])]
     pairs = [pair for corpus in corpora for pair in build_pairs(corpus, length, documents, every, seed)]
     settings = {"measure": "text", "length": length, "score_every": every, "seed": seed, "reference": arms.donor}
-    with recording(path, settings, arms, summarise, plot_text) as record:
+    with open_model_results(path, settings, arms, summarise, plot_text) as results:
         for pair in pairs:
-            reference(arms, "donor", pair, record)
+            reference(arms, "donor", pair, results)
         donor_head = arms.model("donor", quantised=False).lm_head
         for name, served in arms.by_model().items():
-            measure(arms, name, served, pairs, record, donor_head)
+            measure(arms, name, served, pairs, results, donor_head)

@@ -4,24 +4,24 @@ import math
 import random
 import time
 from contextlib import AbstractContextManager, nullcontext
-from io import BytesIO
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers import PreTrainedModel
 from transformers.optimization import get_cosine_with_min_lr_schedule_with_warmup
 
-from .....files_norn import staged_file
 from ....common.devices import pick_dtype
-from ...record import digest
+from ....common.jobs import Checkpoint, digest
 from ...tables import Row
 from ...timing import now
 from .arms import Arm
 from .models import build, costs
 from .problems import Batch, Split
-from .settings import Plan
+from .settings import TaskPlan
 
 WARM_UP = 0.1  # of the steps
 CHECKS = 8  # on the validation set, evenly through a run
@@ -30,9 +30,9 @@ SCORED_TOKENS = 4096  # at a time
 DIVERGED = 1e6  # stands for a loss that is not finite, which JSON cannot hold
 
 
-class Run(NamedTuple):
+class TaskRun(NamedTuple):
     task: str
-    plan: Plan
+    plan: TaskPlan
     arm: Arm
     rate: float
     seed: int
@@ -52,18 +52,18 @@ class Run(NamedTuple):
         }
 
 
-def draw(plan: Plan, split: Split, rows: int, stream: object, size: int | None = None) -> Batch:
+def draw(plan: TaskPlan, split: Split, rows: int, stream: object, size: int | None = None) -> Batch:
     """Every arm meets the same sequences. Each split has seeds of its own; `size` defaults to a trained one."""
     seeded = random.Random(f"{split} {stream}")
     generator = torch.Generator().manual_seed(seeded.getrandbits(32))
     return plan.task.draw(rows, size or seeded.choice(plan.task.trained_sizes), generator, split)
 
 
-def adamw(model: Any, rate: float) -> torch.optim.Optimizer:
+def adamw(model: PreTrainedModel, rate: float) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), rate, betas=(0.9, 0.95), weight_decay=0.01, fused=True)
 
 
-def train_step(model: Any, optimizer: Any, batch: Batch) -> None:
+def train_step(model: PreTrainedModel, optimizer: torch.optim.Optimizer, batch: Batch) -> None:
     with _mixed_precision(model):
         if batch.answers is None:  # the model's own loss, with any auxiliary terms
             ids = batch.ids.to(model.device)
@@ -77,7 +77,7 @@ def train_step(model: Any, optimizer: Any, batch: Batch) -> None:
 
 
 @torch.no_grad()
-def score(model: Any, plan: Plan, split: Split, rows: int, size: int) -> Row:
+def score(model: PreTrainedModel, plan: TaskPlan, split: Split, rows: int, size: int) -> Row:
     """The share of answers that are right, and their cross-entropy in bits."""
     ids, answers = draw(plan, split, rows, size, size)
     right, nats = [], []
@@ -90,17 +90,17 @@ def score(model: Any, plan: Plan, split: Split, rows: int, size: int) -> Row:
     return {"accuracy": round(torch.cat(right).float().mean().item(), 5), "bits": round(bits.item(), 5)}
 
 
-def train(run: Run, device: torch.device, folder: Path) -> Row:
+def train(run: TaskRun, device: torch.device, folder: Path) -> Row:
     """Goes on from its checkpoint in `folder`, if it left one."""
-    plan, checkpoint = run.plan, folder / f"{digest(run.label)}.pt"
+    plan, job = run.plan, digest(run.label)
+    checkpoint = Checkpoint(folder / f"{job}.safetensors", job)
     model = build(run.arm, plan.shape, plan.task.vocabulary, run.seed).to(device)
     optimizer = (run.arm.optimizer or adamw)(model, run.rate)
     warm_up = int(WARM_UP * plan.steps)
     schedule = get_cosine_with_min_lr_schedule_with_warmup(optimizer, warm_up, plan.steps, min_lr_rate=0.1)
     parts = {"model": model, "optimizer": optimizer, "schedule": schedule}
     progress: Row = {"steps": 0, "seconds": 0.0, "cpu_seconds": 0.0, "curve": []}
-    if checkpoint.exists():
-        saved = torch.load(checkpoint, map_location=device)
+    if saved := checkpoint.load():
         progress = saved["progress"]
         for name, part in parts.items():
             part.load_state_dict(saved[name])
@@ -119,21 +119,19 @@ def train(run: Run, device: torch.device, folder: Path) -> Row:
             progress["curve"].append({"sequences": step * plan.rows, **validation})
             model.train()
         if time.monotonic() - saved_at > SAVE_EVERY:
-            content = BytesIO()  # torch would report a full disk as a failed assertion
-            torch.save({"progress": progress} | {name: part.state_dict() for name, part in parts.items()}, content)
-            with staged_file(checkpoint) as file:
-                file.write_bytes(content.getvalue())
+            state = {"progress": progress} | {name: part.state_dict() for name, part in parts.items()}
+            checkpoint.save(tree_map_only(Tensor, Tensor.clone, state))  # tied weights share their memory
             saved_at = time.monotonic()
 
     counted = costs(model, draw(plan, "test", 1, 0, hardest).ids.to(device))
     model.eval()
     tests = [{"size": size, **score(model, plan, "test", plan.test_rows, size)} for size in plan.task.tested_sizes]
-    checkpoint.unlink(missing_ok=True)
+    checkpoint.path.unlink(missing_ok=True)
     times = {name: round(progress[name], 2) for name in ("seconds", "cpu_seconds")}
     return {**run.label, **counted, **times, "trained_size": hardest, "validation": progress["curve"], "test": tests}
 
 
-def _predict(model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+def _predict(model: PreTrainedModel, batch: Batch) -> tuple[Tensor, Tensor]:
     """Logits [answers, vocabulary], and the answers."""
     ids = batch.ids.to(model.device)
     if batch.answers is None:
@@ -142,6 +140,6 @@ def _predict(model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
     return logits.flatten(0, 1).float(), batch.answers.to(model.device).flatten()
 
 
-def _mixed_precision(model: Any) -> AbstractContextManager:
+def _mixed_precision(model: PreTrainedModel) -> AbstractContextManager:
     has_bf16 = model.device.type == "cuda" and pick_dtype("auto", model.device) == torch.bfloat16
     return torch.autocast("cuda", torch.bfloat16) if has_bf16 else nullcontext()

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ....common.arguments import Device, Dtype, FourBit, Json, Seed
+from ....common.arguments import Device, Dtype, FourBit, Json, Seed, names
 
 QUESTIONS = 1000
 GROUPS = (
@@ -27,7 +27,7 @@ GROUPS = (
 WORKING_TOKENS, DIRECT_TOKENS = 2048, 24
 
 
-def reasoning(
+def eval_reasoning(
     models: Annotated[
         list[str],
         typer.Argument(
@@ -54,13 +54,11 @@ def reasoning(
     json: Json = None,
 ) -> None:
     """1,000 reasoning questions in 15 groups, for any chat model. A server's key is read from NORN_API_KEY."""
-    from ..choices import names
-
     chosen = names("--groups", groups, GROUPS) if groups else GROUPS
-    from .asking import Asking
+    from .prompting import Prompting
     from .run import find_models, run
     from .suite import build_suite
 
-    asking = Asking(direct, max_tokens or (DIRECT_TOKENS if direct else WORKING_TOKENS), batch_size)
+    prompting = Prompting(direct, max_tokens or (DIRECT_TOKENS if direct else WORKING_TOKENS), batch_size)
     found = find_models(models, device, dtype, four_bit)
-    run(found, build_suite(seed, chosen, gsm8k, arc_easy), limit, asking, seed, json)
+    run(found, build_suite(seed, chosen, gsm8k, arc_easy), limit, prompting, seed, json)

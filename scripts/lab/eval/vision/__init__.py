@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from ....common.arguments import Device, Dtype, FourBit, Json, Model, Seed
+from ..choices import ModelSource
 
 
 def eval_vision(
@@ -34,9 +35,10 @@ def eval_vision(
         raise ValueError("there is nothing to ask about: give --data, --scenes or both")
     if ablate and not data:
         raise ValueError("--ablate needs held-out pictures in --data")
-    from ..arms import Loading
-    from .evaluation import Extras, run
+    from .evaluation import VisionControls, run
     from .exam import Exam
 
-    extras = Extras(far, distance, text or [], text_model, peer, ablate, sample)
-    run(Loading(model, None, device, dtype, four_bit), Exam(data, scenes, seed), extras, json)
+    controls = VisionControls(
+        far=far, distance=distance, text=text or [], text_model=text_model, peer=peer, ablate=ablate, sample=sample
+    )
+    run(ModelSource(model, None, device, dtype, four_bit), Exam(data, scenes, seed), controls, json)

@@ -8,23 +8,28 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForImageTextToText, AutoProcessor, PreTrainedModel, ProcessorMixin
 
 from .....cache_norn import NornCache
+from .....modeling_norn import NornForCausalLM
+from .....processing_norn import NornProcessor
 from .....vision_encoder import Projector
+from ....common.jobs import digest
 from ....common.loading import load_norn, load_processor
 from ....common.prompts import IMAGE, encode_chat, encode_text, shared_length, text_part
 from ....engine.pictures import expand_placeholders
-from ....vision.alignment import Alignment, Standardised
+from ....vision.alignment import Alignment, StandardisedProjector
 from ....vision.examples import read_class_folders
 from ....vision.features import Features
-from ...record import Record, digest, files_digest, note, open_record
+from ...provenance import files_digest
+from ...results import note
 from ...tables import Row
 from ..answers import generate
-from ..arms import Loading
+from ..choices import ModelSource
 from ..documents import Corpus, spread
+from ..results import ArmResults, open_arm_results
 from ..scoring import ANSWER_TOKENS
-from .exam import Case, Exam, Question, plot, summarise, unrelated_question
+from .exam import Exam, PictureCase, PictureQuestion, plot, summarise, unrelated_question
 
 ABLATIONS: dict[str, dict[str, Any]] = {
     "stage one": {},
@@ -36,7 +41,7 @@ ABLATION_STEPS = 100
 SAVE_EVERY = 16  # cases
 
 
-class Extras(NamedTuple):
+class VisionControls(NamedTuple):
     far: int
     distance: int
     text: list[str]
@@ -46,44 +51,51 @@ class Extras(NamedTuple):
     sample: int
 
 
-def run(loading: Loading, exam: Exam, extras: Extras, path: Path | None) -> None:
-    how = loading.device, loading.dtype, loading.four_bit
-    processor = load_processor(loading.model, required=True)
-    model = load_norn(loading.model, *how).requires_grad_(False)
+def run(source: ModelSource, exam: Exam, controls: VisionControls, path: Path | None) -> None:
+    how = source.device, source.dtype, source.four_bit
+    processor = load_processor(source.model, required=True)
+    model = load_norn(source.model, *how).requires_grad_(False)
     cases = exam.photos + exam.scenes
     features = Features(model.model.vision, processor, [case.example for case in cases])
     settings = {
         "pictures": digest([file.stem for file in features.files[: len(exam.photos)]] + exam.concepts),
-        "text": extras.text,
+        "text": controls.text,
         "seed": exam.seed,
         "dtype": str(model.dtype).removeprefix("torch."),
-        "4bit": loading.four_bit,
+        "4bit": source.four_bit,
     }
     identities: dict[str, Row] = {"norn": {"weights_id": model.config.weights_id}}
-    if extras.ablate:
-        identities |= {arm: {"donor": model.config.donor, "data": str(extras.ablate)} for arm in ABLATIONS}
-    if extras.peer:
-        identities["peer"] = {"name": extras.peer, "files": files_digest(extras.peer)}
-    with open_record(path, settings, identities, summarise, plot) as record:
-        corpus = Corpus(processor.tokenizer, extras.text)
-        if extras.text_model and record.lacking(["norn"], "text"):
+    if controls.ablate:
+        identities |= {arm: {"donor": model.config.donor, "data": str(controls.ablate)} for arm in ABLATIONS}
+    if controls.peer:
+        identities["peer"] = {"name": controls.peer, "files": files_digest(controls.peer)}
+    with open_arm_results(path, settings, identities, summarise, plot) as results:
+        corpus = Corpus(processor.tokenizer, controls.text)
+        if controls.text_model and results.lacking(["norn"], "text"):
             ids = list(islice(corpus.tokens_from(0), model.config.sliding_window + 128))
-            record.add("norn", {"text": [_compare_logits(model, load_norn(extras.text_model, *how), ids)]})
-        sitting = Sitting(model, processor, cases, features, record)
-        sitting.answer("norn", model.model.vision.projector, asked=len(cases))
-        for index in range(min(extras.far, len(exam.photos))):
-            sitting.answer_far(index, list(islice(corpus.tokens_from(spread(index, exam.seed)), extras.distance)))
-        if extras.ablate:
-            sitting.ablate(extras.ablate, len(exam.photos), extras.sample, exam.seed)
-        if extras.peer:
-            _ask_peer(extras.peer, model, exam.photos[: extras.sample] + exam.scenes[: extras.sample], record)
+            results.add("norn", {"text": [_compare_logits(model, load_norn(controls.text_model, *how), ids)]})
+        evaluator = PictureEvaluator(model, processor, cases, features, results)
+        evaluator.answer("norn", model.model.vision.projector, asked=len(cases))
+        for index in range(min(controls.far, len(exam.photos))):
+            evaluator.answer_far(index, list(islice(corpus.tokens_from(spread(index, exam.seed)), controls.distance)))
+        if controls.ablate:
+            evaluator.ablate(controls.ablate, len(exam.photos), controls.sample, exam.seed)
+        if controls.peer:
+            _ask_peer(controls.peer, model, exam.photos[: controls.sample] + exam.scenes[: controls.sample], results)
 
 
-class Sitting:
+class PictureEvaluator:
     """Norn's part. A picture is read once, and each question continues from a copy of that state."""
 
-    def __init__(self, model: Any, processor: Any, cases: list[Case], features: Features, record: Record) -> None:
-        self.model, self.processor, self.cases, self.features, self.record = model, processor, cases, features, record
+    def __init__(
+        self,
+        model: NornForCausalLM,
+        processor: NornProcessor,
+        cases: list[PictureCase],
+        features: Features,
+        results: ArmResults,
+    ) -> None:
+        self.model, self.processor, self.cases, self.features, self.results = model, processor, cases, features, results
         self.tokenizer = processor.tokenizer
         one, other = (self._encode(IMAGE, text_part(letter)) for letter in "AB")
         self.head = one[: shared_length(one, other)]
@@ -95,7 +107,7 @@ class Sitting:
         note(f"Asking {arm}")
         unsaved: dict[str, list[Row]] = {}
         for index, case in enumerate(self.cases[:count]):
-            if not self.record.lacking([arm], case.name):
+            if not self.results.lacking([arm], case.name):
                 continue
             tokens = self._tokens(projector, index)
             row: Row = {"norm": round(float(tokens.float().norm(dim=-1).mean() / alignment.text_norm), 4)}
@@ -104,14 +116,14 @@ class Sitting:
             rows = [row, *(self._ask(self._read(self.head, tokens), case.questions) if index < asked else [])]
             unsaved[case.name] = [{"case": case.name, **row} for row in rows]
             if index < asked and len(unsaved) == SAVE_EVERY:
-                self.record.add(arm, unsaved)
+                self.results.add(arm, unsaved)
                 unsaved = {}
-        self.record.add(arm, unsaved)
+        self.results.add(arm, unsaved)
 
     def answer_far(self, index: int, filler: list[int]) -> None:
         """The harder ways of asking: after a long text, with the picture last, and about something else."""
         case, unrelated = self.cases[index], unrelated_question(index)
-        if not self.record.lacking(["norn"], key := f"{len(filler)} after {case.name}"):
+        if not self.results.lacking(["norn"], key := f"{len(filler)} after {case.name}"):
             return
         note(f"Reading {len(filler):,} tokens after {case.name}")
         tokens, first = self._tokens(self.model.model.vision.projector, index), case.questions[0]
@@ -124,21 +136,21 @@ class Sitting:
         *ids, last = self._encode(text_part(first.text), IMAGE)
         rows += self._mark([first._replace(measure="named, picture last")], self._read(ids, tokens), [[last]])
         readings = {key: after, f"asides {case.name}": rows}
-        self.record.add("norn", {key: [{"case": case.name, **row} for row in rows] for key, rows in readings.items()})
+        self.results.add("norn", {key: [{"case": case.name, **row} for row in rows] for key, rows in readings.items()})
 
     def ablate(self, folder: Path, photos: int, asked: int, seed: int) -> None:
         examples = read_class_folders(folder)
         features = Features(self.model.model.vision, self.processor, examples)
-        for arm in self.record.lacking(list(ABLATIONS), self.cases[photos - 1].name):
+        for arm in self.results.lacking(list(ABLATIONS), self.cases[photos - 1].name):
             torch.manual_seed(seed)
-            projector = Standardised(Projector(self.model.config), features)
+            projector = StandardisedProjector(Projector(self.model.config), features)
             alignment = Alignment(self.model, self.tokenizer, examples, features, **ABLATIONS[arm])
             alignment.train(projector, ABLATION_STEPS, seed)
             self.answer(arm, projector, asked, photos, **ABLATIONS[arm])
 
     @torch.no_grad()
     def _tokens(self, projector: Any, index: int) -> Tensor:
-        dtype = torch.float32 if isinstance(projector, Standardised) else self.model.dtype
+        dtype = torch.float32 if isinstance(projector, StandardisedProjector) else self.model.dtype
         return projector(self.features[[index]].to(dtype))
 
     @torch.no_grad()
@@ -148,11 +160,11 @@ class Sitting:
         embeds[pictured] = tokens[0].to(embeds)
         return self.model(inputs_embeds=embeds, pictured=pictured, use_cache=True, logits_to_keep=1).cache
 
-    def _ask(self, cache: NornCache, questions: list[Question]) -> list[Row]:
+    def _ask(self, cache: NornCache, questions: list[PictureQuestion]) -> list[Row]:
         prompts = [self._encode(IMAGE, text_part(question.text))[len(self.head) :] for question in questions]
         return self._mark(questions, cache, prompts)
 
-    def _mark(self, questions: list[Question], cache: NornCache, prompts: list[list[int]]) -> list[Row]:
+    def _mark(self, questions: list[PictureQuestion], cache: NornCache, prompts: list[list[int]]) -> list[Row]:
         replies = (self.tokenizer.decode(ids, skip_special_tokens=True) for ids in generate(self.model, cache, prompts))
         return [question.mark(reply) for question, reply in zip(questions, replies, strict=True)]
 
@@ -162,13 +174,13 @@ class Sitting:
 
 
 @torch.no_grad()
-def _compare_logits(model: Any, text_model: Any, ids: list[int]) -> Row:
+def _compare_logits(model: NornForCausalLM, text_model: NornForCausalLM, ids: list[int]) -> Row:
     ours, theirs = (each(torch.tensor([ids], device=each.device)).logits for each in (model, text_model))
     return {"tokens": len(ids), "logits equal": torch.equal(ours, theirs)}
 
 
-def _ask_peer(name: str, like: Any, cases: list[Case], record: Record) -> None:
-    if not (cases := [case for case in cases if record.lacking(["peer"], case.name)]):
+def _ask_peer(name: str, like: PreTrainedModel, cases: list[PictureCase], results: ArmResults) -> None:
+    if not (cases := [case for case in cases if results.lacking(["peer"], case.name)]):
         return
     note(f"Asking {name}")
     peer = AutoModelForImageTextToText.from_pretrained(name, dtype=like.dtype, device_map=like.device)
@@ -176,11 +188,13 @@ def _ask_peer(name: str, like: Any, cases: list[Case], record: Record) -> None:
     for case in cases:
         replies = _peer_replies(peer, processor, case.example.picture(), [question.text for question in case.questions])
         rows = [question.mark(reply) for question, reply in zip(case.questions, replies, strict=True)]
-        record.add("peer", {case.name: [{"case": case.name, **row} for row in rows]})
+        results.add("peer", {case.name: [{"case": case.name, **row} for row in rows]})
 
 
 @torch.no_grad()
-def _peer_replies(peer: Any, processor: Any, picture: Any, questions: Sequence[str]) -> Iterator[str]:
+def _peer_replies(
+    peer: PreTrainedModel, processor: ProcessorMixin, picture: Any, questions: Sequence[str]
+) -> Iterator[str]:
     def encode(question: str) -> Any:
         messages = [{"role": "user", "content": [{**IMAGE, "image": picture}, text_part(question)]}]
         options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}

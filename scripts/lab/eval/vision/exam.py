@@ -8,17 +8,17 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from ....common.outputs import save_figure
 from ....vision.boxes import Box, parse_boxes
 from ....vision.examples import Example, from_scene, read_class_folders
 from ....vision.scenes import COLOURS, SHAPES, SIDES, draw_scenes
+from ...plots import panel_grid, save_figure
 from ...tables import Row, Tables, accuracy, bootstrap, by_arm
 from ..scoring import words
 
 ASKED = tomllib.loads(Path(__file__).with_name("exam.toml").read_text(encoding="utf-8"))
 
 
-class Question(NamedTuple):
+class PictureQuestion(NamedTuple):
     measure: str
     text: str
     answer: str | Box
@@ -30,10 +30,10 @@ class Question(NamedTuple):
         return {"measure": self.measure, "question": self.text, "answer": self.answer, "reply": reply, "choice": choice}
 
 
-class Case(NamedTuple):
+class PictureCase(NamedTuple):
     name: str
     example: Example
-    questions: list[Question]
+    questions: list[PictureQuestion]
 
 
 class Exam:
@@ -42,23 +42,23 @@ class Exam:
         examples = read_class_folders(folder) if folder else []
         classes = [list(group) for _, group in groupby(examples, lambda example: example.concept)]
         self.concepts = [str(group[0].concept) for group in classes]
-        self.photos: list[Case] = []  # the classes take turns, so that the first few are a fair sample
+        self.photos: list[PictureCase] = []  # the classes take turns, so that the first few are a fair sample
         for turn, row in enumerate(zip_longest(*classes)):
             for kind, example in enumerate(row):
                 if example is not None:
                     asked = {"named": ASKED["named"][0], "reworded": _in_turn(ASKED["reworded"], turn + kind)}
-                    questions = [Question(*pair, self.concepts[kind], self.concepts) for pair in asked.items()]
-                    self.photos.append(Case(f"photo {len(self.photos):05}", example, questions))
-        self.scenes: list[Case] = []
+                    questions = [PictureQuestion(*pair, self.concepts[kind], self.concepts) for pair in asked.items()]
+                    self.photos.append(PictureCase(f"photo {len(self.photos):05}", example, questions))
+        self.scenes: list[PictureCase] = []
         for number, scene in enumerate(draw_scenes(scenes, f"evaluation {seed}")):
             options: dict[str, Any] = {"colour": list(COLOURS), "shape": SHAPES, "side": SIDES, "box": ()}
-            questions = [Question(m, _in_turn(ASKED[m], number), getattr(scene, m), options[m]) for m in options]
-            self.scenes.append(Case(f"scene {number:05}", from_scene(scene), questions))
+            questions = [PictureQuestion(m, _in_turn(ASKED[m], number), getattr(scene, m), options[m]) for m in options]
+            self.scenes.append(PictureCase(f"scene {number:05}", from_scene(scene), questions))
 
 
-def unrelated_question(number: int) -> Question:
+def unrelated_question(number: int) -> PictureQuestion:
     text, answer = _in_turn(list(ASKED["unrelated"].items()), number)
-    return Question("unrelated", text, answer, [answer])
+    return PictureQuestion("unrelated", text, answer, [answer])
 
 
 def first_named(reply: str, options: Sequence[str]) -> str | None:
@@ -94,11 +94,9 @@ def summarise(rows: list[Row]) -> Tables:
 
 
 def plot(tables: Tables, path: Path) -> None:
-    from matplotlib.figure import Figure
-
     rows = tables["Answers"][::-1]
-    figure = Figure((8, 1 + 0.25 * len(rows)), layout="constrained")
-    axes, labels = figure.subplots(), [f"{row['arm']}: {row['measure']} ({row['n']})" for row in rows]
+    figure, (axes,) = panel_grid(1, columns=1, width=8, height=1 + 0.25 * len(rows))
+    labels = [f"{row['arm']}: {row['measure']} ({row['n']})" for row in rows]
     axes.barh(labels, [row["score"]["value"] for row in rows])
     axes.plot([row["shuffled"] or float("nan") for row in rows], labels, "k|", label="pictures shuffled")
     axes.set(xlim=(0, 1), xlabel="share right, or mean IoU of boxes")
