@@ -157,7 +157,7 @@ class NornCache(Cache):
 
     def layer_states(self) -> list[Any]:
         """Each is None until the cache has read something."""
-        return self.layers or [None] * self.positions.shape[1]
+        return self.layers if self.layers else [None] * self.positions.shape[1]
 
     def updated_in_place(self) -> list[Tensor]:
         return [*self.tensors().values(), self.columns, self._backlog, self._backlog_size]
@@ -318,12 +318,11 @@ class NornCache(Cache):
         if "archives" not in metadata:  # before version 3, a state did not know its tokens
             cache.archives = [Archive(0, first, None) for first in cache.positions[:, :1].flatten().tolist()]
             return cache
-        cache.archives = [
-            Archive.unpack(
-                *fields, named[f"archives.{row}.ids"].numpy(), named[f"archives.{row}.holograms"].numpy().tobytes()
-            )
-            for row, fields in enumerate(json.loads(metadata["archives"]))
-        ]
+        archives = []
+        for row, (capacity, first, checksum) in enumerate(json.loads(metadata["archives"])):
+            ids, holograms = (named[f"archives.{row}.{part}"].numpy() for part in ("ids", "holograms"))
+            archives.append(Archive.unpack(capacity, first, checksum, ids, holograms.tobytes()))
+        cache.archives = archives
         return cache
 
 

@@ -35,7 +35,7 @@ _V20 = {
     "memory_unit_keys": False,
     "memory_copies": 1,
 }
-PRESETS = {
+PRESETS: dict[str, dict[str, Any]] = {
     "small": {  # trains on a CPU
         "hidden_size": 128,
         "num_hidden_layers": 4,

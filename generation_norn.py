@@ -183,7 +183,8 @@ class NornGenerationMixin(GenerationMixin):
         is_first_iteration: bool = True,
     ) -> Any:
         """Reads what the cache has not seen. `forward` does the chunking, and the prompt is never compiled."""
-        cache, mask, embeds = (model_kwargs.get(name) for name in ("cache", "attention_mask", "inputs_embeds"))
+        cache: Any = model_kwargs.get("cache")  # None only with use_cache=False
+        mask, embeds = model_kwargs.get("attention_mask"), model_kwargs.get("inputs_embeds")
         given = (input_ids if embeds is None else embeds).shape[1]
         total = getattr(generation_config, "_mask_length", given) if mask is None else mask.shape[1]
         seen = 0 if cache is None else cache.get_seq_length()

@@ -121,7 +121,7 @@ class Search:
 
     def best_passages(self, scores: np.ndarray, count: int) -> list[Span]:
         """Pairs that do not overlap, best first. Of equals the latest wins."""
-        scores, spans = scores.astype(float), []
+        scores, spans = scores.astype(float), list[Span]()
         scores[: self.start // PASSAGE] = -np.inf
         while len(spans) < count and scores.max() > -np.inf:
             best = len(scores) - 1 - int(scores[::-1].argmax())

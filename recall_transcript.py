@@ -120,7 +120,7 @@ class Transcript:
 
     def sentences(self, start: int, stop: int) -> list[Span]:
         """Sentences of prose, and lines of anything else. None holds a control token or only white space."""
-        spans = []
+        spans: list[Span] = []
         for run in self.runs(start, stop):
             text, base = self.spell(*run), self.offsets[run.start]
             ends = [match.end() for match in SENTENCE_END.finditer(text) if not _is_wrap(text, match)]

@@ -9,10 +9,6 @@ from ..common.arguments import Device, Dtype, Model, Overwrite, Seed
 
 CALIBRATION_TOKENS = 27648
 
-ArchiveTokens = Annotated[
-    int | None, typer.Option(min=0, help="Latest tokens that can be recalled; 0 for none.", show_default="1048576")
-]
-
 
 def convert(
     donor: Annotated[str, typer.Argument(help="A Llama, Mistral, Qwen2 or Qwen3 model: folder or Hub name.")],
@@ -26,7 +22,9 @@ def convert(
     memory_type: Annotated[
         str | None, typer.Option(help="hrr, delta, rotation or unitary.", show_default="hrr, or that of --weights")
     ] = None,
-    archive_tokens: ArchiveTokens = None,
+    archive_tokens: Annotated[
+        int | None, typer.Option(min=0, help="Latest tokens that can be recalled; 0 for none.", show_default="1048576")
+    ] = None,
     divide_slots: Annotated[
         bool | None, typer.Option(help="Divide the slots between layers by need.", show_default="divide-slots")
     ] = None,
@@ -83,7 +81,9 @@ def convert(
 def add_recall(
     model: Model,
     out: Annotated[Path, typer.Argument(help="The Norn repository to write.")],
-    archive_tokens: ArchiveTokens = None,
+    archive_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Latest tokens that can be recalled.", show_default="1048576")
+    ] = None,
     text: Annotated[
         list[str] | None, typer.Option(help="Calibrate on this file, folder or data set. Repeatable.")
     ] = None,
@@ -94,8 +94,6 @@ def add_recall(
     """Give a Norn model an archive and holograms, or fit its holograms again. Its other weights stay as they are."""
     from ..common.files import claimed_model_folder
 
-    if archive_tokens == 0:
-        raise ValueError("--archive-tokens 0 would add nothing")
     with claimed_model_folder(out, overwrite):
         from .upgrade import add_recall
 

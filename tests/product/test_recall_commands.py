@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -13,6 +14,7 @@ import torch
 from serving import user
 from typer.testing import CliRunner
 
+from norn.files_norn import locked
 from norn.recall_archive import Archive
 from norn.recall_norn import start_search
 from norn.scripts.chat import demo
@@ -78,6 +80,11 @@ def test_a_file_that_is_a_paragraph_of_another_is_read_and_one_that_is_too_large
         file.truncate(files.LARGEST_DOCUMENT + 1)
     with pytest.raises(ValueError, match=r"large\.txt is over the limit of 32 MB"):
         norn("chat", "--file", "large.txt")
+
+
+def test_a_second_chat_on_one_state_is_refused(norn):
+    with ThreadPoolExecutor(1) as other, locked("state"), pytest.raises(BlockingIOError, match="in use"):
+        other.submit(norn, "chat", "--state", "state", "--prompt", "Hi").result()
 
 
 def test_chat_says_when_the_archive_is_full(norn, tmp_path):

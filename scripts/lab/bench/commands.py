@@ -75,7 +75,8 @@ def run(model: str, text: Path, chosen: Sequence[str]) -> Iterator[Row]:
 
 def _seconds(arguments: list[str]) -> float:
     start = time.perf_counter()
-    done = subprocess.run([sys.executable, "-m", "norn.scripts.cli", *arguments], capture_output=True, text=True)
+    command = [sys.executable, "-m", "norn.scripts.cli", *arguments]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if done.returncode not in (0, NO_AGREEMENT):
         raise OSError(f"norn {shlex.join(arguments)} failed: {done.stderr.strip()[-300:]}")
     return round(time.perf_counter() - start, 2)
