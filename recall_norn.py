@@ -117,12 +117,12 @@ def skim_mask(backbone: Any, cache: NornCache, ids: Tensor, mask: Tensor | None)
 
 
 def _spread(search: Search) -> list[Span]:
-    """A sentence of about half a passage from each of several equal stretches, after the system turn."""
+    """A sentence of about half a passage from the middle of each of several equal stretches, after the system turn."""
     turns = [turn for turn in search.transcript.turns_before(search.start + PAGE) if turn.marker.role != "system"]
     first = max(search.start, turns[-1].start if turns else 0)
-    starts = np.linspace(first, max(first, len(search.transcript) - 2 * PASSAGE), SUMMARY_PASSAGES, dtype=int)
+    stretch = (len(search.transcript) - first) / SUMMARY_PASSAGES
     chosen = []
-    for start in starts.tolist():
+    for start in (first + int((number + 0.5) * stretch) for number in range(SUMMARY_PASSAGES)):
         sentences = [each for each in search.sentences_around(Span(start, start + PASSAGE)) if each.start >= first]
         chosen += sorted(sentences, key=lambda each: abs(each.size - PASSAGE // 2))[:1]
     return chosen
