@@ -1,11 +1,13 @@
 """Adds recall to a model that is already a Norn, so that a fine-tuned one keeps what it has learnt."""
 
+import re
 from pathlib import Path
 
 import torch
 from rich.console import Console
 from rich.progress import Progress as Bars
 
+from ...contents_norn import CARD
 from ...recall_archive import PAGE
 from ...recall_holograms import Holograms
 from ...recall_transcript import Spelling
@@ -15,6 +17,9 @@ from .fit.calibration import build_calibration, read_texts
 from .fit.holograms import fit_holograms
 from .fit.prose import library_texts, write_prose
 from .recall import ARCHIVE_TOKENS, describe_vocabulary, hologram_depth
+from .sizing import cache_bytes
+
+STATE_SIZE = re.compile(rb"(?<=a state of fixed size: ).*?(?= a sequence in)")  # in a card
 
 
 def add_recall(
@@ -35,6 +40,10 @@ def add_recall(
     torch.manual_seed(seed)
     model.model.holograms, model.model.spelling = Holograms(config).to(model.dtype), Spelling(config)
     model.load_state_dict(fit_holograms(config, hidden, pages.flatten()) | vocabulary.tensors, strict=False)
+
+    if card := model.carried_files.get(CARD):
+        size = f"at most {cache_bytes(config) / 1e6:.1f} MB, with an archive of {config.archive_tokens:,} tokens,"
+        model.carried_files = {**model.carried_files, CARD: STATE_SIZE.sub(size.encode(), card)}
 
     with staged_model_folder(out) as folder:
         model.save_pretrained(folder)

@@ -63,7 +63,10 @@ class Conversation:
 
     def holds(self, document: Document) -> bool:
         texts = [*map(message_text, self.messages), self.attached]
-        return any(texts[each.message][each.offset :][: each.length] == document.text for each in self.documents)
+        held = ((each.name, texts[each.message][each.offset :][: each.length]) for each in self.documents)
+        return any(
+            text == document.text if name else f"\n\n{document.text}\n\n" in f"\n\n{text}" for name, text in held
+        )
 
     def citations(self, done: Done) -> list[Citation]:
         """Where each source of the latest reply stands: a file and a line, or a message."""
@@ -71,7 +74,12 @@ class Conversation:
         for source, place in zip(done.sources, locate_sources(self.engine.model, done, texts), strict=True):
             where = "the prompt" if place is None else f"message {place.message + 1} ({source['role']})"
             for each in self.documents if place else ():
-                if place and each.message == place.message and 0 <= place.offset - each.offset < each.length:
+                if (
+                    place
+                    and each.name
+                    and each.message == place.message
+                    and 0 <= place.offset - each.offset < each.length
+                ):
                     lines_before = texts[place.message].count("\n", each.offset, place.offset)
                     where = f"{each.name}:{each.first_line + lines_before}"
             citations.append(Citation(where, source["text"]))
@@ -120,7 +128,10 @@ class Conversation:
             case {"messages": list(messages), "attached": str(attached), "date": str(day), "read": [length, digest]}:
                 self.messages, self.attached, self.date = messages, attached, day
                 self.pictures = record.get("pictures", [])
-                self.documents = [_Attachment(*fields) for fields in record.get("documents", [])]
+                # Before format 3 a state did not list its documents, so each message may be some, with no name.
+                texts = enumerate([*map(message_text, messages), attached])
+                unnamed = [("", 1, message, 0, len(text)) for message, text in texts]
+                self.documents = [_Attachment(*fields) for fields in record.get("documents", unnamed)]
                 self.engine.snapshots.add(Snapshot(length, digest, cache))
             case _:
                 raise ValueError(f"{path} is a Norn state with no conversation in it; norn chat did not write it")

@@ -183,6 +183,7 @@ def test_recall_is_added_to_a_fine_tuned_folder_whose_logits_stay_the_same(tiny_
 
     model = load_model(str(tmp_path / "recalling"), "cpu", "float32")
     assert (model.config.format_version, model.config.archive_tokens) == (3, 2**20)
+    assert "at most 21.0 MB, with an archive of 1,048,576 tokens" in (tmp_path / "recalling/README.md").read_text()
     assert torch.equal(model(tiny.ids(99)).logits, tuned(tiny.ids(99)).logits)
     ids = tiny.tokenizer()(text.read_text("utf-8") + "Who rang bell 37?", return_tensors="pt").input_ids
     [[source]] = model.generate(ids, max_new_tokens=1, return_dict_in_generate=True).sources

@@ -14,6 +14,7 @@ import torch
 from serving import user
 from typer.testing import CliRunner
 
+from norn import NornCache
 from norn.files_norn import locked
 from norn.recall_archive import Archive
 from norn.recall_norn import start_search
@@ -80,6 +81,16 @@ def test_a_file_that_is_a_paragraph_of_another_is_read_and_one_that_is_too_large
         file.truncate(files.LARGEST_DOCUMENT + 1)
     with pytest.raises(ValueError, match=r"large\.txt is over the limit of 32 MB"):
         norn("chat", "--file", "large.txt")
+
+
+def test_a_state_that_lists_no_documents_still_knows_what_it_has_read(norn):
+    norn("chat", "--file", "book.txt", "--state", "state")
+    cache = NornCache.load("state")
+    record = json.loads(cache.extra["conversation"])
+    del record["documents"]
+    cache.save("state", {"conversation": json.dumps(record)})
+    notes = norn("chat", "--file", "book.txt", "--state", "state", "--prompt", QUESTION).stderr
+    assert "has been read already" in notes and f"message 1 (user): {FACT}" in notes
 
 
 def test_a_second_chat_on_one_state_is_refused(norn):

@@ -217,3 +217,11 @@ def test_bad_data_is_refused_with_its_line_before_training(line, message, files,
     with pytest.raises(ValueError, match=message):
         norn("train", "finetune", files / "converted", tmp_path / "out", "--data", tmp_path / "bad.jsonl")
     assert [path.name for path in tmp_path.iterdir()] == ["bad.jsonl"]
+
+
+def test_the_small_preset_is_pretrained_from_the_command_line(tiny_folder, tmp_path):
+    (text := tmp_path / "text.txt").write_text("Crows slept. " * 60)
+    sizes = ["--steps", 2, "--length", 256, "--batch", 1]
+    line = ["train", "pretrain", "small", tmp_path / "out", "--data", text, "--tokenizer", tiny_folder, *sizes]
+    assert CliRunner().invoke(app, list(map(str, line)), catch_exceptions=False).exit_code == 0
+    assert json.loads((tmp_path / "out/config.json").read_text())["hidden_size"] == 128
