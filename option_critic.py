@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import LogitsProcessor, LogitsProcessorList
+from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedModel
 
 from .cache_norn import NornCache
 from .configuration_norn import NornConfig
@@ -32,7 +32,7 @@ class Chooser(LogitsProcessor):
 
     hidden: Tensor | None = None  # [B, 1, D] of each row's latest token
 
-    def __init__(self, backbone: Any, cache: NornCache) -> None:
+    def __init__(self, backbone: PreTrainedModel, cache: NornCache) -> None:
         self.backbone, self.cache = backbone, cache
 
     def note(self, _: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
@@ -54,7 +54,7 @@ class Chooser(LogitsProcessor):
 
 class CriticSamplingMixin:
     config: NornConfig
-    model: Any
+    model: PreTrainedModel
 
     def _sample(self, *args: Any, **kwargs: Any) -> Any:
         sample = super()._sample  # type: ignore[misc]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers import initialization as init
 
 from .cache_norn import NornCache
@@ -89,7 +90,7 @@ class Descent:
 
 
 def run_with_options(
-    backbone: Any, hidden: Tensor, tokens: Tokens, cache: NornCache, keeps_states: bool, keeps_inputs: bool
+    backbone: PreTrainedModel, hidden: Tensor, tokens: Tokens, cache: NornCache, keeps_states: bool, keeps_inputs: bool
 ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
     """The last hidden states, each layer's input if asked for, and the options' losses while training."""
     config, descent = backbone.config, None

@@ -36,7 +36,7 @@ KERNEL_ROWS = 32  # the kernel takes output features in groups of this many
 REFUSAL = "this model's NF4 weights were repacked by allow_nf4_repacking(), so it can only generate; load it again to"
 
 
-def allow_nf4_repacking(model: Any, allowed: bool = True) -> None:
+def allow_nf4_repacking(model: nn.Module, allowed: bool = True) -> None:
     """Call it before the model's first use. Once repacked, that copy refuses to be trained, merged or saved."""
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):
@@ -48,7 +48,7 @@ def allow_nf4_repacking(model: Any, allowed: bool = True) -> None:
                 layer.register_forward_hook(_guard)
 
 
-def refuse_repacked(model: Any) -> None:
+def refuse_repacked(model: nn.Module) -> None:
     if any(map(_is_repacked, model.modules())):
         raise ValueError(f"{REFUSAL} save it")
 

@@ -4,11 +4,12 @@ The cache itself never holds them, so it depends only on the conversation's own 
 """
 
 from itertools import groupby
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from .cache_norn import NornCache
 from .configuration_norn import MOST_ARCHIVE_TOKENS
@@ -35,7 +36,7 @@ class Recollection(NamedTuple):
     sources: list[Source]
 
 
-def start_search(backbone: Any, archive: Archive) -> Search | None:
+def start_search(backbone: PreTrainedModel, archive: Archive) -> Search | None:
     """None while the conversation fits the window, and when it does not end in something to answer."""
     config = backbone.config
     if backbone.holograms is None or archive.length <= config.sliding_window:
@@ -49,7 +50,7 @@ def start_search(backbone: Any, archive: Archive) -> Search | None:
     return Search(backbone, archive.indexed(backbone.write_holograms), transcript, question)
 
 
-def recall(backbone: Any, archive: Archive) -> Recollection | None:
+def recall(backbone: PreTrainedModel, archive: Archive) -> Recollection | None:
     """None also when nothing matches the question."""
     if (search := start_search(backbone, archive)) is None:
         return None
@@ -77,14 +78,14 @@ def recall(backbone: Any, archive: Archive) -> Recollection | None:
     return Recollection(script, len(transcript) - (question.reply_opens_at or len(transcript)), sources)
 
 
-def recall_rows(backbone: Any, cache: NornCache) -> list[Recollection | None]:
+def recall_rows(backbone: PreTrainedModel, cache: NornCache) -> list[Recollection | None]:
     """Rows with the same text, such as beams, share one search."""
     backbone.index_archives(cache)
     found = {archive: recall(backbone, archive) for archive in dict.fromkeys(cache.archives)}
     return [found[archive] for archive in cache.archives]
 
 
-def reread(backbone: Any, cache: NornCache, recollections: list[Recollection | None]) -> Tensor:
+def reread(backbone: PreTrainedModel, cache: NornCache, recollections: list[Recollection | None]) -> Tensor:
     """Each row reads its recollection, if it has one. Returns the last hidden states, [rows, 1, hidden].
 
     From then on the cache is good for one reply only, and its archives hold that reply alone.
@@ -100,7 +101,7 @@ def reread(backbone: Any, cache: NornCache, recollections: list[Recollection | N
     return hidden[:, -1:]
 
 
-def skim_mask(backbone: Any, cache: NornCache, ids: Tensor, mask: Tensor | None) -> Tensor:
+def skim_mask(backbone: PreTrainedModel, cache: NornCache, ids: Tensor, mask: Tensor | None) -> Tensor:
     """Which of a call's tokens [B, T] to skim, given what the cache has read before them."""
     skimmed = np.zeros(ids.shape, bool)
     for row, tokens in enumerate(ids.cpu().numpy()):

@@ -5,12 +5,13 @@ and each of their sentences is scored by how much of the question it covers.
 """
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from .recall_archive import PAGE, PASSAGE, Archive
 from .recall_question import Question, is_identifier, is_question, leans_back, offsets_of, words_of
@@ -53,7 +54,7 @@ class Candidate(NamedTuple):
 class Search:
     """One question's search of one archive, whose whole pages have their holograms."""
 
-    def __init__(self, backbone: Any, archive: Archive, transcript: Transcript, question: Question) -> None:
+    def __init__(self, backbone: PreTrainedModel, archive: Archive, transcript: Transcript, question: Question) -> None:
         self.backbone, self.archive, self.transcript, self.question = backbone, archive, transcript, question
         self.start = archive.dropped - archive.first
         self.passages = -(-len(transcript) // PASSAGE)

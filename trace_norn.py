@@ -2,11 +2,12 @@
 
 import threading
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from .cache_norn import NornCache
 from .memory_layer import Memory
@@ -29,13 +30,13 @@ class MemoryTrace(NamedTuple):
         return int((self.surprise > threshold).sum())
 
 
-def memories_of(model: Any) -> list[Memory]:
+def memories_of(model: PreTrainedModel) -> list[Memory]:
     return [module for module in model.modules() if isinstance(module, Memory)]
 
 
 @torch.no_grad()
 def trace_memory(
-    model: Any,
+    model: PreTrainedModel,
     input_ids: Tensor,
     attention_mask: Tensor | None = None,
     cache: NornCache | None = None,
@@ -67,7 +68,7 @@ def trace_memory(
     return MemoryTrace(surprise, strength, outputs.logits, outputs.cache)
 
 
-def _hologram_gates(backbone: Any, before: list[Archive], input_ids: Tensor, mask: Tensor | None) -> Tensor:
+def _hologram_gates(backbone: PreTrainedModel, before: list[Archive], input_ids: Tensor, mask: Tensor | None) -> Tensor:
     """[2, rows, tokens]. Each token is read in its own page, as when its hologram is written."""
     gates = input_ids.new_zeros(2, *input_ids.shape, dtype=torch.float32)
     real = torch.ones_like(input_ids, dtype=torch.bool) if mask is None else mask[:, -input_ids.shape[1] :].bool()
