@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 KEPT_IN_FP32 = ("gates", "scorer", "halting")  # the names of the KeptInFp32 modules
 
@@ -36,7 +37,7 @@ KERNEL_ROWS = 32  # the kernel takes output features in groups of this many
 REFUSAL = "this model's NF4 weights were repacked by allow_nf4_repacking(), so it can only generate; load it again to"
 
 
-def allow_nf4_repacking(model: nn.Module, allowed: bool = True) -> None:
+def allow_nf4_repacking(model: PreTrainedModel, allowed: bool = True) -> None:
     """Call it before the model's first use. Once repacked, that copy refuses to be trained, merged or saved."""
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):
@@ -48,7 +49,7 @@ def allow_nf4_repacking(model: nn.Module, allowed: bool = True) -> None:
                 layer.register_forward_hook(_guard)
 
 
-def refuse_repacked(model: nn.Module) -> None:
+def refuse_repacked(model: PreTrainedModel) -> None:
     if any(map(_is_repacked, model.modules())):
         raise ValueError(f"{REFUSAL} save it")
 
