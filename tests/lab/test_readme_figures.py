@@ -25,3 +25,10 @@ def test_the_table_of_questions():
     for task, length, cells in rows:
         expected = [measured[TASKS[task], LENGTHS[length], arm] for arm in ARMS]
         assert list(map(int, re.findall(r"(\d+)%", cells))) == expected
+
+
+def test_the_size_and_the_speeds():
+    bench, text = results("bench-recall"), " ".join(README.split())
+    assert f"{bench['memory']['state_bytes'] / 1e6:.1f} MB" in text
+    assert f"{round(bench['reading']['skimmed_tokens_per_second'], -2):,.0f} tokens a second" in text
+    assert f"{bench['first_token']['norn']['seconds']:.1f} seconds" in text
