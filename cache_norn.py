@@ -32,9 +32,20 @@ class LayerState(NamedTuple):
     """A part is None in a layer that lacks it."""
 
     attention: Any = None  # Entries
-    remarks: Any = None  # fp32 [B, W], see scorer_norn.py
+    remarks: Any = None  # fp32 [B, W], see slots_norn.py
     memory: MemoryState | None = None
     second_memory: MemoryState | None = None
+    before: tuple[
+        Any, ...
+    ] = ()  # from an undoable call, for each token: its Overwritten, and the memories as they were
+
+
+class Undo(NamedTuple):
+    """What a cache was before one token."""
+
+    positions: Tensor  # [rows, 1]
+    system_closed: Tensor
+    layers: list[LayerState]  # from `LayerState.before`
 
 
 PARTS: dict[str, Any] = {"attention": Entries, "memory": MemoryState, "second_memory": MemoryState}
@@ -43,7 +54,6 @@ PARTS: dict[str, Any] = {"attention": Entries, "memory": MemoryState, "second_me
 class NornCache(Cache):
     """Empty until a model first fills it. Rows are independent: they can be copied, dropped and joined."""
 
-    is_croppable = False  # what was written into a superposition, or lost its slot, cannot be taken back
     is_compileable = False  # `generate` sets it when asked to compile
 
     def __init__(self) -> None:
@@ -61,6 +71,7 @@ class NornCache(Cache):
         self.origin: Origin | None = None
         self.unchecked = False  # true from `load` until a model has checked the origin
         self.extra: dict[str, str] = {}
+        self.past: list[tuple[list[Archive], Undo]] | None = None  # the tokens that `crop` can take back, if recording
 
     def __repr__(self) -> str:
         return f"NornCache(rows={self.batch_size}, tokens={self.get_seq_length()}, nbytes={self.nbytes})"
@@ -109,6 +120,14 @@ class NornCache(Cache):
             self._has_backlog = True
         elif not marked.is_meta:
             self._archive(marked)
+
+    def record_each(self, ids: Tensor | None, length: int, mask: Tensor | None) -> list[list[Archive]]:
+        """As `record`. Returns the archives as they were before each token."""
+        before = []
+        for column in (slice(t, t + 1) for t in range(length)):
+            before.append(self.archives)
+            self.record(None if ids is None else ids[:, column], 1, None if mask is None else mask[:, column], None)
+        return before
 
     def _archive(self, marked: Tensor) -> None:
         def extended(archive: Archive, row: np.ndarray) -> Archive:
@@ -164,7 +183,7 @@ class NornCache(Cache):
 
     def _set_tensors(self, named: dict[str, Tensor]) -> None:
         self.positions, self.system_closed = named["positions"], named["system_closed"]
-        self.layers = []
+        self.layers, self.past = [], self.past and []
         for index in range(self.positions.shape[1]):
             parts = {}
             for part, kind in PARTS.items():
@@ -254,9 +273,38 @@ class NornCache(Cache):
                     tensor[row, :, places] = blank
             self.positions[row] = (self.positions[row] - count).clamp(min=0)
 
+    @property
+    def is_croppable(self) -> bool:
+        return self.past is not None
+
+    def activate_past_recording(self, **_: Any) -> None:
+        """From now on tokens are read one at a time, and what each overwrites is kept until the next `crop`."""
+        self.past = self.past or []
+
+    def stop_past_recording(self) -> None:
+        self.past = None
+
     def crop(self, tokens_to_remove: int) -> None:
-        if tokens_to_remove:
-            raise ValueError("a NornCache cannot be rolled back; keep a copy from `cache.clone()` to return to")
+        """Takes the last tokens back, exactly. As everywhere in transformers, their count is given as a negative."""
+        if not 0 <= -tokens_to_remove <= len(self.past or ()):
+            raise ValueError(
+                f"crop({tokens_to_remove}) must be between -{len(self.past or ())} and 0: a NornCache can take back "
+                "only the tokens read since activate_past_recording() or the last crop"
+            )
+        taken, self.past = (self.past or [])[: tokens_to_remove - 1 : -1], self.past and []
+        self.interrupted, was_interrupted = True, self.interrupted
+        for archives, undo in taken:
+            self.archives = archives
+            self.positions.copy_(undo.positions)
+            self.system_closed.copy_(undo.system_closed)
+            self.columns.sub_(1)
+            for layer, before in zip(self.layers, undo.layers, strict=True):
+                if before.attention is not None:
+                    before.attention.restore(layer.attention, layer.remarks)
+                for memory, old in ((layer.memory, before.memory), (layer.second_memory, before.second_memory)):
+                    for tensor, values in zip(memory or (), old or (), strict=True):
+                        tensor.copy_(values)
+        self.interrupted = was_interrupted
 
     def begin(self, model: Origin, rows: int, layers: int, archive_tokens: int, device: torch.device) -> None:
         self.origin, self.unchecked = model, False

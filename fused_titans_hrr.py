@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .kernels_norn import launch
+
 try:  # transformers would demand any package that remote code imports outside a `try`
     import triton
     import triton.language as tl
@@ -289,10 +291,9 @@ class Sizes(NamedTuple):
 
 
 def _launch(kernel: Any, pieces: int, sizes: Sizes, q: Tensor, *args: Any, **options: Any) -> None:
-    """One program for each block of bins, head, piece and row, on one axis: the others stop at 65,535."""
-    grid = (sizes.blocks * sizes.heads * pieces * len(q),)
-    with torch.cuda.device_of(q):
-        kernel[grid](q, *args, S=sizes, **{"num_warps": 2, "num_stages": 1, "enable_fp_fusion": True, **options})
+    """One program for each block of bins, head, piece and row."""
+    options = {"S": sizes, "num_warps": 2, "num_stages": 1, **options}
+    launch(kernel, sizes.blocks * sizes.heads * pieces * len(q), q, *args, **options)
 
 
 def _sweep(
@@ -346,12 +347,12 @@ class _FusedScan(torch.autograd.Function):
         dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
         d_gates = strength.new_empty(*strength.shape, sizes.blocks, 2)
         args = (q, k, v, retention, strength, edges, dy, d_edges, dq, dk, dv, d_gates, length)
-        launch = partial(_launch, backward_kernel, triton.cdiv(length, CHUNK.value), sizes, *args)
+        run = partial(_launch, backward_kernel, triton.cdiv(length, CHUNK.value), sizes, *args)
         if sizes.copies == 1:
-            launch(KEYS=True, VALUES=True)
+            run(KEYS=True, VALUES=True)
         else:  # two warps would spill registers
-            launch(KEYS=True, VALUES=False, num_warps=4)
-            launch(KEYS=False, VALUES=True, num_warps=4)
+            run(KEYS=True, VALUES=False, num_warps=4)
+            run(KEYS=False, VALUES=True, num_warps=4)
         return None, d_state, dq, dk, dv, *d_gates.sum(3).unbind(-1)
 
 

@@ -1,5 +1,6 @@
 """What `generate` must do differently for a cache of fixed size, and where it recalls."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -15,11 +16,6 @@ from .cache_norn import NornCache
 from .identity_norn import origin_of
 from .positions_norn import pad_left
 from .recall_norn import Source, recall_rows, reread, skim_mask
-
-NO_ROLLBACK = (
-    "assisted and prompt-lookup decoding must take rejected tokens back, which a NornCache cannot do; "
-    "call generate without assistant_model and prompt_lookup_num_tokens"
-)
 
 
 class _RecordedStops(StoppingCriteriaList):
@@ -44,6 +40,32 @@ class _Recalled:
     reply_starts_at: int = 0
 
 
+class _Prefilled:
+    """Stands for a model that has read its prompt, in a loop whose first call passes that prompt and a draft."""
+
+    def __init__(self, model: Any, outputs: Any) -> None:
+        self.model, self.outputs = model, outputs
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.model, name)
+
+    def __call__(self, **inputs: Any) -> Any:
+        outputs, self.outputs = self.outputs, None
+        if outputs is None:
+            return self.model(**inputs)
+        outputs.logits = outputs.logits[:, -1:]
+        if drafted := inputs["logits_to_keep"] - 1:
+            draft = self.model(
+                inputs["input_ids"][:, -drafted:], cache=outputs.cache, output_hidden_states=bool(outputs.hidden_states)
+            )
+            outputs.logits = torch.cat([outputs.logits, draft.logits], 1)
+            if outputs.hidden_states:
+                outputs.hidden_states = tuple(
+                    map(torch.hstack, zip(outputs.hidden_states, draft.hidden_states, strict=True))
+                )
+        return outputs
+
+
 class NornGenerationMixin(GenerationMixin):
     def init_continuous_batching(self, *_: Any, **__: Any) -> NoReturn:
         raise ValueError("generate_batch needs a paged cache, and Norn has its own; use generate or `norn serve`")
@@ -60,7 +82,7 @@ class NornGenerationMixin(GenerationMixin):
             setattr(settings, name, default if value is None else value)
         if settings.skim and not self.config.archive_tokens:
             raise ValueError("skim=True leaves text to the archive, and this model has none; see `norn add-recall`")
-        settings.recall = settings.recall and self.config.archive_tokens > 0
+        settings.recall = settings.recall and self.config.archive_tokens > 0 and not settings.is_assistant
         return settings, model_kwargs
 
     def _prepare_generated_length(
@@ -99,8 +121,9 @@ class NornGenerationMixin(GenerationMixin):
         batch_size: int,
         max_cache_length: int,
     ) -> None:
-        if generation_mode == GenerationMode.ASSISTED_GENERATION or generation_config.is_assistant:
-            raise ValueError(NO_ROLLBACK)
+        drafts = generation_mode == GenerationMode.ASSISTED_GENERATION or generation_config.is_assistant
+        if drafts and self.config.has_block_options:
+            raise ValueError("a model with block options cannot take rejected tokens back, as drafted decoding must")
         if (kind := generation_config.cache_implementation) not in (None, "dynamic", "static"):
             raise ValueError(f"Norn has its own cache of fixed size, so cache_implementation={kind!r} does not apply")
         given = model_kwargs.get("cache")
@@ -113,7 +136,9 @@ class NornGenerationMixin(GenerationMixin):
         fixed = kind == "static" or generation_config.compile_config is not None
         fixed = fixed or getattr(given, "is_compileable", False)
         cache = model_kwargs["cache"] = as_norn_cache(given)
-        cache._is_user_defined, cache.is_compileable = given is not None, fixed
+        cache._is_user_defined, cache.is_compileable = given is not None, fixed and not drafts
+        if generation_config.is_assistant:
+            cache.activate_past_recording()
         if (copies := _copies(generation_config)) > 1 and cache.batch_size == batch_size:
             cache.batch_repeat_interleave(copies)
 
@@ -146,6 +171,25 @@ class NornGenerationMixin(GenerationMixin):
 
     def _beam_search(self, input_ids: Tensor, generation_config: GenerationConfig, **kwargs: Any) -> Any:
         return self._decode(super()._beam_search, input_ids, generation_config, **kwargs)
+
+    def _assisted_decoding(self, input_ids: Tensor, generation_config: GenerationConfig, **kwargs: Any) -> Any:
+        """transformers reads the prompt together with the first draft. Here it is read first, so that it can recall."""
+
+        def verify_drafts(input_ids: Tensor, generation_config: GenerationConfig, **kwargs: Any) -> Any:
+            named = inspect.signature(GenerationMixin._assisted_decoding).parameters
+            model_kwargs = {name: value for name, value in kwargs.items() if name not in named}
+            if model_kwargs.get("inputs_embeds") is not None:
+                raise ValueError("drafted decoding continues input_ids, and cannot start from inputs_embeds")
+            model = _Prefilled(self, self._prefill(input_ids, generation_config, model_kwargs))
+            kwargs.pop("pixel_values", None)
+            try:
+                return GenerationMixin._assisted_decoding(
+                    model, input_ids, generation_config=generation_config, **kwargs
+                )
+            finally:
+                kwargs["cache"].stop_past_recording()
+
+        return self._decode(verify_drafts, input_ids, generation_config, **kwargs)
 
     def _decode(self, method: Callable[..., Any], input_ids: Tensor, settings: GenerationConfig, **kwargs: Any) -> Any:
         """After a recall the cache holds what was re-read. It goes back to the prompt's state, and reads the reply."""
@@ -194,8 +238,10 @@ class NornGenerationMixin(GenerationMixin):
                 f"the cache has read {seen} tokens and generate was given {given}: pass the whole sequence, "
                 "with at least one token that the cache has not read"
             )
-        if seen and unseen == 1:  # which `forward` would take for a step of a reply
+        if seen and unseen == 1 and not generation_config.is_assistant:  # `forward` would take it for a reply's step
             cache.check_origin(origin_of(self.get_decoder()))
+            if (fast := self.get_decoder().fast_decoder) is not None:
+                fast.forget()
         if seen and total == given and embeds is None:
             _check_continues(cache, input_ids[:, :seen], mask, generation_config)
         copies = _copies(generation_config)

@@ -24,6 +24,7 @@ HOOKS: dict[type, dict[str, str]] = {
         "_upload_modified_files": "working_dir",
     },
     GenerationMixin: {
+        "_assisted_decoding": "input_ids generation_config",
         "_beam_search": "input_ids generation_config",
         "_expand_inputs_for_generation": "",
         "_get_stopping_criteria": "",

@@ -82,7 +82,7 @@ def origin_of(backbone: PreTrainedModel) -> Origin:
 
 
 def _fingerprints(backbone: nn.Module) -> dict[str, list[str]]:
-    """Of the weights as they are now, adapters included: one of the projections, which NF4 hides, and one of the rest.
+    """Of the weights as they are now, adapters included: one of the unquantised projections, and one of the rest.
 
     Each is taken in both half precisions, so that the same weights in another dtype agree in at least one.
     """
@@ -90,11 +90,11 @@ def _fingerprints(backbone: nn.Module) -> dict[str, list[str]]:
     for name, module in backbone.named_modules():
         for kind, tensor in (*module._parameters.items(), *module._buffers.items()):
             is_projection = kind == "weight" and isinstance(module, nn.Linear) and "lora_" not in name
-            if tensor is not None and not name.startswith(UNSEEN_BY_STATES):
+            if tensor is not None and kind != "scale" and not name.startswith(UNSEEN_BY_STATES):
                 groups["projections" if is_projection else "other"].append(tensor)
     marks = {}
     for group, tensors in groups.items():
-        if all(type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta for tensor in tensors):
+        if all(type(each) in (Tensor, nn.Parameter) and not each.is_meta and each.itemsize > 1 for each in tensors):
             samples = [tensor.data.reshape(-1)[:: tensor.numel() // FINGERPRINT_SAMPLES | 1] for tensor in tensors]
             sample = torch.cat([each.to(samples[0].device) for each in samples]).float().cpu()
             rounded = (sample.to(dtype).float().numpy() for dtype in (torch.bfloat16, torch.float16))

@@ -1,21 +1,22 @@
-"""The fast ways to do a matmul and attention, each with a public way to fall back on.
+"""The fast ways to attend, each with a public way to fall back on, and what all kernels share.
 
-`linear` is a function and not a subclass, since quantisers replace only modules whose type is exactly nn.Linear.
 `attend` takes one softmax over two sets of keys, each with its own rotation; its shapes are as in attention_norn.py.
 """
 
-import math
 import warnings
 from collections.abc import Callable
+from functools import reduce
+from importlib.util import find_spec
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 Result = TypeVar("Result")
 
 FAILED: set[str] = set()  # the kernels that this process has given up
+TRITON_DEVICES = set() if find_spec("triton") is None else {"meta", "cuda"} if torch.version.cuda else {"meta"}
 
 
 def with_fallback(name: str, kernel: Callable[..., Result], public: Callable[..., Result], *args: Any) -> Result:
@@ -35,80 +36,21 @@ def with_fallback(name: str, kernel: Callable[..., Result], public: Callable[...
     return result
 
 
-FEW_TOKENS = 8  # up to here, a product is limited by reading the weights
-SPLIT_FROM = 2**17  # weights; a smaller matrix is not worth a second thread
-SEVERAL_TOKENS = 4  # with fewer, converting or rearranging the weights costs more than it saves
-WIDENED = 2**21  # weights at a time, so that the copy stays in the CPU's cache
-TOKEN_GROUP = 32  # oneDNN keeps most of a megabyte for each shape that it meets, so it is shown few
-EMULATED = {  # widening is right anywhere, so a torch that cannot say is taken to emulate
-    dtype
-    for dtype, name in ((torch.bfloat16, "bf16"), (torch.float16, "fp16"))
-    if torch.backends.mkldnn.is_available() and not getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", bool)()
-}
-# With AVX-512 on an AMD CPU, oneDNN is twice as fast as the BLAS that torch uses for fp32.
-WIDE_VECTORS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-BY_ONEDNN = {torch.float32, torch.bfloat16} if WIDE_VECTORS else set()
+def runs_triton(tensor: Tensor) -> bool:
+    return tensor.device.type in TRITON_DEVICES
 
 
-def is_plain_on_cpu(layer: nn.Module) -> bool:
-    """An nn.Linear that nothing has quantised, offloaded or hooked."""
-    return (
-        type(layer) is nn.Linear
-        and type(weight := layer.weight) is nn.Parameter
-        and weight.is_cpu
-        and not _may_be_hooked(layer)
-        and "forward" not in vars(layer)  # accelerate's offloading
-    )
+def launch(kernel: Any, programs: int, first: Tensor, *args: Any, **options: Any) -> None:
+    """On one axis, since the others stop at 65,535. Like any op, a kernel computes nothing on the meta device."""
+    if not first.is_meta:
+        with torch.cuda.device_of(first):
+            kernel[(programs,)](first, *args, enable_fp_fusion=True, **options)
 
 
-def _may_be_hooked(layer: nn.Module) -> bool:
-    try:
-        return bool(layer._forward_hooks or layer._forward_pre_hooks or nn.modules.module._has_any_global_hook())
-    except AttributeError:  # torch keeps these private
-        return True
-
-
-def linear(layer: Any, x: Tensor, any_layout: bool = False) -> Tensor:
-    """`layer(x)`. With `any_layout`, the result may lie in memory feature by feature, which BLAS writes faster."""
-    if torch.is_grad_enabled() or not is_plain_on_cpu(layer) or torch.is_autocast_enabled("cpu"):
-        return layer(x)
-    return cpu_product(x, layer.weight, layer.bias, any_layout)
-
-
-def cpu_product(x: Tensor, weight: Tensor, bias: Tensor | None = None, any_layout: bool = False) -> Tensor:
-    rows, width = weight.shape
-    tokens = x.numel() // width
-    if tokens == 1 and torch.compiler.is_compiling():
-        out = (weight.float() * x.float().unsqueeze(-2)).sum(-1).to(x.dtype)  # compiles to one loop, on every thread
-    elif tokens >= SEVERAL_TOKENS and x.dtype in EMULATED:
-        wide = x.float()
-        out = torch.cat([F.linear(wide, part.float()).to(x.dtype) for part in weight.split(-(-WIDENED // width))], -1)
-    elif tokens >= SEVERAL_TOKENS and x.dtype in BY_ONEDNN and not torch.compiler.is_compiling():
-        flat = x.reshape(tokens, width)
-        if tokens > FEW_TOKENS and tokens % TOKEN_GROUP:
-            flat = F.pad(flat, (0, 0, 0, -tokens % TOKEN_GROUP))
-        out = with_fallback("oneDNN's linear kernel", _by_onednn, F.linear, flat, weight, bias)
-        return out[:tokens].view(*x.shape[:-1], rows)
-    elif 0 < tokens <= FEW_TOKENS and x.dtype == torch.float32 and (parts := _parts(rows, width)) > 1:
-        # BLAS reads the matrix of so thin a product on one thread. As a batch of slices, every thread reads one.
-        columns = x.reshape(1, tokens, width).mT.expand(parts, -1, -1)
-        out = torch.bmm(weight.reshape(parts, -1, width), columns)
-        out = (out if tokens == 1 else out.view(rows, tokens).T.contiguous()).view(*x.shape[:-1], rows)
-    elif any_layout and tokens > FEW_TOKENS and x.dtype == torch.float32:
-        out = (weight @ x.flatten(0, -2).T).T.unflatten(0, x.shape[:-1])
-    else:
-        return F.linear(x, weight, bias)
-    return out if bias is None else out + bias
-
-
-def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-
-
-def _parts(rows: int, width: int) -> int:
-    if rows * width < SPLIT_FROM or torch.compiler.is_compiling():
-        return 1
-    return math.gcd(rows, 1 << (torch.get_num_threads() - 1).bit_length())
+def in_memory(tensor: Tensor) -> Tensor:
+    """Makes a compiler store it. It might otherwise compute it again in every loop that reads it."""
+    tensor = tensor.contiguous()
+    return tensor.as_strided(tensor.shape, tensor.stride())
 
 
 class Part(NamedTuple):
@@ -124,7 +66,9 @@ def attend(window: Part, bank: Part | None, dropout: float = 0.0) -> Tensor:
     """One softmax over both parts, [B, H * G, C, D]."""
     near = q, k, v, bias = _grouped(window)
     learns = q.requires_grad or k.requires_grad or v.requires_grad
-    if bank is None:
+    if window.queries.shape[2] == 1 and torch.compiler.is_compiling() and not dropout:
+        out = _looped([near] if bank is None else [near, _grouped(bank)])
+    elif bank is None:
         out = F.scaled_dot_product_attention(q, k, v, bias, dropout)
     elif q.is_cpu and not dropout:
         kernel = _MergedOnCpu.apply if learns else _merged
@@ -134,6 +78,22 @@ def attend(window: Part, bank: Part | None, dropout: float = 0.0) -> Tensor:
     else:
         out = _widened(*near, *_grouped(bank), dropout=dropout)
     return out.reshape(window.queries.shape)
+
+
+def _looped(parts: list[tuple[Tensor, Tensor, Tensor, Tensor]]) -> Tensor:
+    """One token a row, as sums that compile to one pass over the keys and one over the values, in fp32."""
+    scores = []
+    for q, k, _, bias in parts:
+        queries = in_memory(q.float() * q.shape[3] ** -0.5).unbind(2)
+        scores.append(torch.stack([(k.float() * each[:, :, None]).sum(3) for each in queries], 2) + bias)
+    top = reduce(torch.maximum, (each.amax(3, keepdim=True) for each in scores))
+    weights = [in_memory((each - top).exp()) for each in scores]
+    totals = (
+        torch.stack([(v.float() * head[..., None]).sum(2) for head in each.unbind(2)], 2)
+        for each, (_, _, v, _) in zip(weights, parts, strict=True)
+    )
+    mass = reduce(torch.add, (each.sum(3, keepdim=True) for each in weights))
+    return (reduce(torch.add, totals) / mass).to(parts[0][0].dtype)
 
 
 def _widened(*parts: Tensor, dropout: float = 0.0) -> Tensor:

@@ -9,10 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .kernels_norn import runs_triton
 from .positions_norn import NornRotary, Rotation, Tokens, bank_positions, host_can_read, share_beyond_window
 from .slots_norn import LOOK_AHEAD, base_priority
 
-BLOCK = 128  # queries that attend together; each also pays for its block's other keys
+# Queries that attend together. Each also pays for its block's other keys, but a GPU pays more for the launches.
+CPU_BLOCK, GPU_BLOCK, FUSED_BLOCK = 128, 512, 1024
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # from rotated queries and keys, and values, [B, heads, T, D]
 
@@ -24,25 +26,27 @@ class Bank(NamedTuple):
     key_rotation: Rotation  # turns the key that each token pushes out of the window to its place in the bank
     followers: Tensor  # [B, C, LOOK_AHEAD] where that token and the next are, among the ring's and then the block's
     leaves: Tensor  # [B, C] false where no key is pushed out
-    visible: Tensor  # block: [B, C, <= S + C], which candidates each query may rank; step: a bias [B, 1, 1, <= S]
+    visible: Tensor  # block: [B, C, <= S + C], which candidates each query may rank; step: a bias [B, 1, T, <= S]
+    spans: Tensor | None = None  # `visible`, as the Triton kernels take it
 
 
 class Block(NamedTuple):
-    """How up to BLOCK tokens meet the window, which is a ring: position p is kept in place p % W."""
+    """How a block's tokens meet the window, which is a ring: position p is kept in place p % W."""
 
     window_bias: Tensor  # [B, C, ring places in use + C]
     ring_sources: Tensor  # [B, <= W] what each place holds afterwards, indexed as `Bank.followers`
     ring_filled: Tensor | None  # as that; None if the host knows that every place is
     bank: Bank | None  # None while nothing can have left the window
+    spans: Tensor | None  # `window_bias`, as the Triton kernels take it; None where they do not run
 
 
 class Step(NamedTuple):
-    """How one token a row meets the cache, which it updates in place."""
+    """How tokens meet the cache one at a time, which they update in place."""
 
-    window_bias: Tensor  # [B, 1, 1, ring places in use]
-    rows: Tensor  # [B, 1, 1]; with the next two, the index of the token's place in the ring
+    window_bias: Tensor  # [B, 1, T, ring places in use]
+    rows: Tensor  # [B, 1, 1]; with the next two, the index of a token's place in the ring
     heads: Tensor  # [key/value heads, 1]
-    place: Tensor  # [B, 1, 1]
+    place: Tensor  # [B, T, 1]
     bank: Bank | None
 
 
@@ -54,10 +58,22 @@ class Layout(NamedTuple):
     base_priority: Tensor  # [B, 1, T], of a token with no lifetime
     fade_in: Tensor | None  # [B, T, 1] the share of the document that is beyond the window
     faded_out: bool  # whether the host knows that share to be 0 throughout, and no gradient is wanted
-    in_place: bool  # one token a row and no gradient: states are overwritten
+    in_place: bool  # a token at a time and no gradient: states are overwritten
     blocks: list[Block]
     step: Step | None
     attend: Attend | None = None  # takes the place of the window and the bank, which are then not kept
+    undoable: bool = False  # each layer returns what each token overwrote
+
+    def of_token(self, index: int) -> "Layout":
+        """One of several steps."""
+        t, step = slice(index, index + 1), self.step
+        if step is not None:
+            if (bank := step.bank) is not None:
+                rotations = bank.query_rotation.of_tokens(t), bank.key_rotation.of_tokens(t)
+                bank = Bank(*rotations, bank.followers[:, t], bank.leaves[:, t], bank.visible[:, :, t])
+            step = step._replace(window_bias=step.window_bias[:, :, t], place=step.place[:, t], bank=bank)
+        mask, fade_in = (None if each is None else each[:, t] for each in (self.mask, self.fade_in))
+        return self._replace(mask=mask, rotation=self.rotation.of_tokens(t), fade_in=fade_in, step=step)
 
 
 def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -65,14 +81,16 @@ def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return visible.to(dtype).sub_(1).mul_(torch.finfo(dtype).max / 2)
 
 
-def plan_layout(rotary: NornRotary, tokens: Tokens, dtype: torch.dtype, step: bool) -> Layout:
+def plan_layout(rotary: NornRotary, tokens: Tokens, dtype: torch.dtype, step: bool, undoable: bool = False) -> Layout:
     config, positions = rotary.config, tokens.positions
     inside = tokens.longest is not None and tokens.longest + positions.shape[1] <= config.sliding_window
     fade_in = None
     if config.memory_fade_in:
         fade_in = share_beyond_window(positions[..., None], config.sliding_window).to(dtype)
-    bank_size = config.largest_bank
-    blocks = [] if step or not config.sliding_window else range(0, positions.shape[1], BLOCK)
+    bank_size, learns = config.largest_bank, torch.is_grad_enabled()
+    fused = config.use_kernels and runs_triton(positions) and not (learns or torch.compiler.is_compiling())
+    size = FUSED_BLOCK if fused else CPU_BLOCK if positions.is_cpu else GPU_BLOCK
+    blocks = [] if step or not config.sliding_window else range(0, positions.shape[1], size)
     return Layout(
         window=config.sliding_window,
         mask=tokens.mask,
@@ -80,10 +98,11 @@ def plan_layout(rotary: NornRotary, tokens: Tokens, dtype: torch.dtype, step: bo
         rotation=rotary(positions, dtype),
         base_priority=base_priority(config, tokens),
         fade_in=fade_in,
-        faded_out=config.memory_fade_in and inside and not torch.is_grad_enabled(),
+        faded_out=config.memory_fade_in and inside and not (learns or tokens.uniform),
         in_place=step,
-        blocks=[_plan_block(rotary, tokens, first, bank_size, dtype) for first in blocks],
+        blocks=[_plan_block(rotary, tokens, slice(first, first + size), bank_size, dtype, fused) for first in blocks],
         step=_plan_step(rotary, tokens, bank_size, dtype) if step and config.sliding_window else None,
+        undoable=undoable,
     )
 
 
@@ -111,33 +130,41 @@ def _look_ahead(window: int, device: torch.device) -> Tensor:
 
 def _plan_step(rotary: NornRotary, tokens: Tokens, bank_size: int, dtype: torch.dtype) -> Step:
     window, positions = rotary.config.sliding_window, tokens.positions
-    held = window + bank_size if tokens.longest is None else min(window + bank_size, tokens.longest + 1)
+    held = (
+        window + bank_size if tokens.longest is None else min(window + bank_size, tokens.longest + positions.shape[1])
+    )
     # The window fills first, then the bank from its front.
-    bias = as_bias(torch.arange(held, device=positions.device) <= positions[..., None, None], dtype)
+
+    def filled(start: int, stop: int) -> Tensor:
+        return as_bias(torch.arange(start, stop, device=positions.device) <= positions[:, None, :, None], dtype)
+
     place, bank = positions % window, None
-    if held > window:
+    if held > window or (tokens.uniform and bank_size):
         leaves = positions >= window if tokens.mask is None else (positions >= window) & tokens.mask
         followers = (positions[..., None] + _look_ahead(window, positions.device)) % window
-        bank = Bank(*_bank_rotations(rotary, positions, dtype), followers, leaves, bias[..., window:])
+        bank = Bank(
+            *_bank_rotations(rotary, positions, dtype), followers, leaves, filled(window, max(held, window + 1))
+        )
     rows, heads = (torch.arange(n, device=place.device) for n in (len(place), rotary.config.num_key_value_heads))
-    return Step(bias[..., :window], rows[:, None, None], heads[:, None], place[..., None], bank)
+    return Step(filled(0, min(held, window)), rows[:, None, None], heads[:, None], place[..., None], bank)
 
 
-def _plan_block(rotary: NornRotary, tokens: Tokens, first: int, bank_size: int, dtype: torch.dtype) -> Block:
-    """Plans the BLOCK tokens from `first` on, whose keys are laid after those of the ring's places in use.
+def _plan_block(
+    rotary: NornRotary, tokens: Tokens, block: slice, bank_size: int, dtype: torch.dtype, fused: bool
+) -> Block:
+    """Plans a block of tokens, whose keys are laid after those of the ring's places in use.
 
     It answers three questions by index into that row of keys. Which may each query see (`window_bias`)? Which key does
     each token push out of the window, towards the bank (`followers`)? Which does each place of the ring hold
     afterwards (`ring_sources`)? A skipped token has no position of its own, so tokens are found by counting real ones,
     and a new document may start anywhere in the block.
     """
-    window, block = rotary.config.sliding_window, slice(first, first + BLOCK)
-    positions = tokens.positions[:, block]
+    window, positions = rotary.config.sliding_window, tokens.positions[:, block]
     size = positions.shape[1]
     real = torch.ones_like(positions, dtype=torch.bool) if tokens.mask is None else tokens.mask[:, block]
     documents = torch.zeros_like(positions) if tokens.starts is None else tokens.starts[:, block].cumsum(1)
     length_before, length_after = positions[:, :1], positions[:, -1:] + real[:, -1:]
-    longest = None if tokens.longest is None else tokens.longest + first
+    longest = None if tokens.longest is None else tokens.longest + block.start
     in_use = window if longest is None else min(window, longest)
     places = torch.arange(window if longest is None else min(window, longest + size), device=positions.device)
 
@@ -167,8 +194,16 @@ def _plan_block(rotary: NornRotary, tokens: Tokens, first: int, bank_size: int, 
         visible = (order <= order[held:, None]) & present[:, None] & with_cached(held)
         ahead = _look_ahead(window, positions.device) - window
         followers = find(*((count[..., None] + ahead).flatten(1) for count in (positions, real_so_far - 1)))
-        bank = Bank(*_bank_rotations(rotary, positions, dtype), followers.view(-1, size, LOOK_AHEAD), leaves, visible)
+        rotations, spans = _bank_rotations(rotary, positions, dtype), _spans(visible) if fused else None
+        bank = Bank(*rotations, followers.view(-1, size, LOOK_AHEAD), leaves, visible, spans)
 
     kept = ring_positions(length_after)
     filled = None if host_can_read(kept) and (kept >= 0).all() else kept >= 0
-    return Block(as_bias(near, dtype), find(kept, real_so_far[:, -1:] - (length_after - kept)), filled, bank)
+    sources = find(kept, real_so_far[:, -1:] - (length_after - kept))
+    return Block(as_bias(near, dtype), sources, filled, bank, _spans(near) if fused else None)
+
+
+def _spans(visible: Tensor) -> Tensor:
+    """[B, 2, N] the first query that sees each key and the one after the last, from [B, C, N]. They are one run."""
+    since = visible.byte().argmax(1)
+    return torch.stack([since, since + visible.sum(1)], 1).int()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import initialization as init
 
 from .configuration_norn import NornConfig
-from .kernels_norn import linear
+from .linear_norn import linear
 from .option_modules import AdapterBank
 from .precision_norn import without_autocast
 

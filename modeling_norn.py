@@ -7,9 +7,8 @@ what a question needs (recall_norn.py). Modules hold weights only; all state is 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from itertools import pairwise
-from typing import Any
+from itertools import pairwise, zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,20 +22,21 @@ from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
 from .attention_norn import NornAttention, NornRMSNorm
-from .cache_norn import LayerState, NornCache
+from .cache_norn import LayerState, NornCache, Undo
 from .configuration_norn import MEMORIES, NornConfig
+from .decoding_norn import STEP_TOKENS, FastDecoder, enable_fast_decoding
 from .generation_norn import NornGenerationMixin, as_norn_cache
 from .hub_norn import NornHubMixin
 from .identity_norn import origin_of
-from .kernels_norn import linear
 from .layout_norn import Layout, plan_layout, uncached_layout
+from .linear_norn import linear
 from .memory_cayley import RotationMemory, UnitaryMemory
 from .memory_delta import DeltaMemory
 from .memory_layer import Memory, MemoryState
 from .option_critic import CriticSamplingMixin, EnergyCritic
 from .option_loop import Halting, run_with_options
 from .option_modules import AdapterBank, DepthRead, MixtureMLP
-from .positions_norn import NornRotary, Tokens, locate_tokens, mask_and_starts
+from .positions_norn import Call, NornRotary, locate_tokens, mask_and_starts
 from .precision_norn import KEPT_IN_FP32
 from .recall_holograms import Holograms
 from .recall_transcript import Spelling
@@ -55,6 +55,13 @@ accepts_past_key_values = deprecate_kwarg("past_key_values", "6.0.0", new_name="
 @dataclass
 class NornOutput(BaseModelOutputWithPast):
     auxiliary_loss: Tensor | None = None  # [B, T]: what the block options add to each token's loss, while training
+
+
+class Reading(NamedTuple):
+    hidden: Tensor
+    layer_inputs: list[Tensor]  # if asked for
+    losses: list[Tensor]  # the block options', while training
+    undo: list[Undo]  # for each token, if the cache is recording its past
 
 
 class NornMLP(nn.Module):
@@ -86,16 +93,18 @@ class NornBlock(GradientCheckpointingLayer):
 
     def mix_tokens(self, hidden: Tensor, layout: Layout, state: LayerState | None = None) -> tuple[Tensor, LayerState]:
         """Adds what attention and the memories read. An uncached pass has a memory only if it is given its state."""
-        entries, remarks, memory, second_memory = state or LayerState()
+        entries, remarks, memory, second_memory, _ = state or LayerState()
         x, remembers = self.input_layernorm(hidden), layout.attend is None or state is not None
+        attention_before = memory_before = second_before = list[Any]()
         if self.self_attn is not None:
-            attended, entries, remarks = self.self_attn(x, layout, entries, remarks)
+            attended, entries, remarks, attention_before = self.self_attn(x, layout, entries, remarks)
             hidden = hidden + attended
         if self.memory is not None and remembers:
-            hidden, memory = _add_read(hidden, self.memory, x, layout, memory)
+            hidden, memory, memory_before = _add_read(hidden, self.memory, x, layout, memory)
         if self.second_memory is not None and remembers:
-            hidden, second_memory = _add_read(hidden, self.second_memory, hidden, layout, second_memory)
-        return hidden, LayerState(entries, remarks, memory, second_memory)
+            hidden, second_memory, second_before = _add_read(hidden, self.second_memory, hidden, layout, second_memory)
+        before = tuple(LayerState(*parts) for parts in zip_longest(attention_before, (), memory_before, second_before))
+        return hidden, LayerState(entries, remarks, memory, second_memory, before)
 
     def feed_forward(self, hidden: Tensor) -> Tensor:
         return hidden + self.mlp(self.post_attention_layernorm(hidden))
@@ -103,9 +112,18 @@ class NornBlock(GradientCheckpointingLayer):
 
 def _add_read(
     hidden: Tensor, memory: Memory, x: Tensor, layout: Layout, state: MemoryState | None
-) -> tuple[Tensor, MemoryState]:
-    read, state = memory(x, state, layout.mask, layout.starts, in_place=layout.in_place, silent=layout.faded_out)
-    return hidden + (read if layout.fade_in is None else read * layout.fade_in), state
+) -> tuple[Tensor, MemoryState | None, list[Any]]:
+    """Also returns the state before each token, if the layout is undoable."""
+    reads, before = [], []
+    for t, part in enumerate(x.split(1, 1) if layout.undoable else [x]):
+        before += [state and MemoryState(*(tensor.clone() for tensor in state))] if layout.undoable else []
+        mask = layout.of_token(t).mask if layout.undoable else layout.mask
+        read, state = memory(part, state, mask, layout.starts, in_place=layout.in_place, silent=layout.faded_out)
+        reads.append(read)
+    if layout.faded_out:
+        return hidden, state, before
+    read = reads[0] if len(reads) == 1 else torch.cat(reads, 1)
+    return hidden + (read if layout.fade_in is None else read * layout.fade_in), state, before
 
 
 class NornOptionBlock(NornBlock):
@@ -174,6 +192,7 @@ class NornModel(NornPreTrainedModel):
 
             self.vision = NornVision(config)
         self.gradient_checkpointing = False
+        self.fast_decoder: FastDecoder | None = None
         self.post_init()
 
     def embed(self, input_ids: Tensor | None, pixel_values: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
@@ -243,8 +262,15 @@ class NornModel(NornPreTrainedModel):
         cache, is_given = self._ready_cache(cache, hidden), cache is not None
         mask, starts = mask_and_starts(hidden, attention_mask, position_ids)
         cache.interrupted = True
-        if returns_cache:
-            cache.record(embedded_ids if input_ids is None else input_ids, hidden.shape[1], mask, starts)
+        may_step = bool(cache.layers) and starts is None and skimmed is None and not torch.is_grad_enabled()
+        if cache.past is not None and (not may_step or self.config.has_block_options):
+            cache.past = []  # this call cannot be taken back, so nor can any before it
+        undoable = cache.past is not None and may_step and not self.config.has_block_options
+        ids = embedded_ids if input_ids is None else input_ids
+        if undoable:
+            archives = cache.record_each(ids, hidden.shape[1], mask)
+        elif returns_cache:
+            cache.record(ids, hidden.shape[1], mask, starts)
         if is_given and not (self.training or torch.compiler.is_compiling()):  # otherwise recall does it
             self.index_archives(cache)
         if skimmed is not None:
@@ -253,39 +279,74 @@ class NornModel(NornPreTrainedModel):
                 cache.interrupted = False
                 return NornOutput(last_hidden_state=torch.zeros_like(hidden), cache=cache)
 
-        tokens = locate_tokens(cache.positions[:, 0], hidden.shape[1], mask, starts, fresh=not cache.layers)
-        tokens = tokens._replace(pictured=pictured)
+        ids = None
         if self.config.system_start_ids and self.config.num_slots:
-            ids = marker_ids(self.config, self.embed_tokens, hidden) if input_ids is None else input_ids
-            system = find_system_turn(self.config, ids.to(hidden.device), tokens, cache.system_closed)
-            tokens = tokens._replace(system=system)
-
-        run = partial(run_with_options, self) if self.config.has_block_options else self._run_layers
-        hidden, layer_inputs, losses = run(hidden, tokens, cache, returns_cache, output_hidden_states)
+            ids = (
+                marker_ids(self.config, self.embed_tokens, hidden) if input_ids is None else input_ids.to(hidden.device)
+            )
+        call, fast = Call(hidden, ids, mask, starts, pictured), self.fast_decoder_now()
+        if fast is not None and may_step and (undoable or hidden.shape[1] == 1) and not output_hidden_states:
+            parts = (call.of_tokens(slice(at, at + STEP_TOKENS)) for at in range(0, hidden.shape[1], STEP_TOKENS))
+            readings = [fast.read(self, part, cache, undoable, hidden.shape[1] <= STEP_TOKENS) for part in parts]
+            undo = [token for each in readings for token in each.undo]
+            reading = Reading(torch.cat([each.hidden for each in readings], 1), [], [], undo)
+        else:
+            if fast is not None:
+                fast.forget()
+            reading = self.read(call, cache, undoable, returns_cache, output_hidden_states)
+        if undoable and cache.past is not None:
+            cache.past += zip(archives, reading.undo, strict=True)
         cache.interrupted = False
-        hidden = self.norm(hidden)
+        hidden, losses = reading.hidden, reading.losses
         if self.critic is not None and self.training:
             losses.append(self.critic.loss(hidden))
         return NornOutput(
             last_hidden_state=hidden,
             cache=cache if returns_cache else None,
-            hidden_states=(*layer_inputs, hidden) if output_hidden_states else None,
+            hidden_states=(*reading.layer_inputs, hidden) if output_hidden_states else None,
             auxiliary_loss=torch.stack([loss.to(hidden.device) for loss in losses]).sum(0) if losses else None,
         )
 
-    def _run_layers(
-        self, hidden: Tensor, tokens: Tokens, cache: NornCache, keeps_states: bool, keeps_inputs: bool
-    ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        """The last hidden states, each layer's input if asked for, and no auxiliary loss."""
-        layout = plan_layout(self.rotary_emb, tokens, hidden.dtype, tokens.is_step)
+    def fast_decoder_now(self) -> FastDecoder | None:
+        """None also where the caller wants gradients, autocast or a compiler of its own."""
+        if self.fast_decoder is None or self.training or torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return None
+        return None if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda") else self.fast_decoder
+
+    def read(
+        self,
+        call: Call,
+        cache: NornCache,
+        undoable: bool = False,
+        keeps_states: bool = True,
+        keeps_inputs: bool = False,
+        blocks: Callable[[Tensor, Layout], list[Callable]] | None = None,
+    ) -> Reading:
+        """The device's part of `forward`, which a CUDA graph can capture. `blocks` gives stand-ins for the layers."""
+        hidden, length = call.hidden, call.hidden.shape[1]
+        tokens = locate_tokens(cache.positions[:, 0], length, call.mask, call.starts, fresh=not cache.layers)
+        tokens = tokens._replace(pictured=call.pictured, uniform=blocks is not None)
+        closed = cache.system_closed[:, None].expand(-1, length)
+        if call.ids is not None:
+            system, closed = find_system_turn(self.config, call.ids, tokens, cache.system_closed)
+            tokens = tokens._replace(system=system)
+            cache.system_closed.copy_(closed[:, -1])
+        if self.config.has_block_options:
+            hidden, layer_inputs, losses = run_with_options(self, hidden, tokens, cache, keeps_states, keeps_inputs)
+            return Reading(self.norm(hidden), layer_inputs, losses, [])
+
+        layout = plan_layout(self.rotary_emb, tokens, hidden.dtype, tokens.is_step or undoable, undoable)
         cache.positions.copy_(tokens.before[:, -1:])
-        states, layer_inputs = cache.layer_states(), []
-        for index, layer in enumerate(self.layers):
+        states, layer_inputs, before = cache.layer_states(), [], []
+        for index, layer in enumerate(self.layers if blocks is None else blocks(hidden, layout)):
             layer_inputs += [hidden] if keeps_inputs else []
             hidden, state = layer(hidden, layout, states[index])
-            states[index] = state if keeps_states else None
+            before.append(state.before)
+            states[index] = (state._replace(before=()) if undoable else state) if keeps_states else None
         cache.layers = states
-        return hidden, layer_inputs, []
+        by_token = enumerate(zip(*before, strict=True))
+        undo = [Undo(tokens.before[:, t : t + 1], closed[:, t], list(layers)) for t, layers in by_token]
+        return Reading(self.norm(hidden), layer_inputs, [], undo)
 
     def _ready_cache(self, given: NornCache | None, hidden: Tensor) -> NornCache:
         cache = as_norn_cache(given)
@@ -294,7 +355,7 @@ class NornModel(NornPreTrainedModel):
             cache.begin(origin_of(self), len(hidden), len(self.layers), self.config.archive_tokens, hidden.device)
         elif cache.unchecked:
             cache.adopt(origin_of(self), hidden.device, hidden.dtype)
-        elif hidden.shape[1] > 1 and not torch.compiler.is_compiling():  # too slow for every token of a reply
+        elif hidden.shape[1] > 1 and cache.past is None and not torch.compiler.is_compiling():  # too slow for a reply
             cache.check_origin(origin_of(self))
         if cache.batch_size != len(hidden):
             raise ValueError(f"the cache has {cache.batch_size} rows and the input has {len(hidden)}")
@@ -306,6 +367,7 @@ class NornModel(NornPreTrainedModel):
 class NornForCausalLM(NornPreTrainedModel, CriticSamplingMixin, NornGenerationMixin):
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
     trace_memory = trace_memory
+    enable_fast_decoding = enable_fast_decoding
 
     def __init__(self, config: NornConfig) -> None:
         super().__init__(config)
@@ -355,7 +417,8 @@ class NornForCausalLM(NornPreTrainedModel, CriticSamplingMixin, NornGenerationMi
         outputs = self.model(**inputs, cache=cache, use_cache=use_cache, return_dict=True, **kwargs)
 
         hidden = slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep)
-        logits = linear(self.lm_head, hidden)
+        fast = self.model.fast_decoder_now()
+        logits = linear(self.lm_head, hidden) if fast is None else fast.project(self.lm_head, self.config, hidden)
         loss = None
         if labels is not None:
             if position_ids is not None:  # one packed document does not predict the next

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import initialization as init
 
 from .configuration_norn import NornConfig
-from .kernels_norn import linear
+from .linear_norn import linear
 
 GATE_LIMIT, UP_LIMIT = 4.0, 25.0
 BALANCE_WEIGHT = 0.01

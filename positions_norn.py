@@ -24,6 +24,9 @@ class Rotation(NamedTuple):
         rotated = torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, -1), self.sin)
         return rotated if rotated.dtype == x.dtype else rotated.to(x.dtype)
 
+    def of_tokens(self, tokens: slice) -> "Rotation":
+        return Rotation(self.cos[:, :, tokens], self.sin[:, :, tokens])
+
 
 class NornRotary(nn.Module):
     """The donor's RoPE. Angles are whole numbers, so they are as exact at a billion tokens as at ten."""
@@ -51,6 +54,19 @@ class NornRotary(nn.Module):
         return Rotation((angles.cos() * gain).to(dtype), (angles.sin() * gain).to(dtype))
 
 
+class Call(NamedTuple):
+    """What the layers are given. All but `hidden` are [B, T]."""
+
+    hidden: Tensor
+    ids: Tensor | None  # enough of them to find the system turn; None if the model pins none
+    mask: Tensor | None
+    starts: Tensor | None
+    pictured: Tensor | None
+
+    def of_tokens(self, tokens: slice) -> "Call":
+        return Call(self.hidden[:, tokens], *(None if each is None else each[:, tokens] for each in self[1:]))
+
+
 class Tokens(NamedTuple):
     """The tokens of one call."""
 
@@ -60,6 +76,7 @@ class Tokens(NamedTuple):
     longest: int | None  # the longest document in the cache, if the host knows it without waiting for a GPU
     system: Tensor | None = None  # [B, T], true in a system turn that opens its document
     pictured: Tensor | None = None  # [B, T], true where a token is part of a picture
+    uniform: bool = False  # plan even the parts that these tokens do not need, so that one compiled block serves all
 
     @property
     def positions(self) -> Tensor:

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from .linear_norn import ONLY_GENERATES, CompactLinear
+
 KEPT_IN_FP32 = ("gates", "scorer", "halting")  # the names of the KeptInFp32 modules
 
 
@@ -52,6 +54,8 @@ def allow_nf4_repacking(model: PreTrainedModel, allowed: bool = True) -> None:
 def refuse_repacked(model: PreTrainedModel) -> None:
     if any(map(_is_repacked, model.modules())):
         raise ValueError(f"{REFUSAL} save it")
+    if any(isinstance(layer, CompactLinear) for layer in model.modules()):
+        raise ValueError(f"{ONLY_GENERATES} save it")
 
 
 def _is_repacked(layer: Any) -> bool:

@@ -32,9 +32,9 @@ class SlotScorer(KeptInFp32):
     Choosing slots has no gradient, so the weights are buffers: `norn convert` fits them and fine-tuning leaves them.
     """
 
-    def __init__(self, config: NornConfig, slots: int) -> None:
+    def __init__(self, config: NornConfig) -> None:
         super().__init__()
-        self.horizon, self.slots, self.heads = config.slot_horizon, slots, config.num_key_value_heads
+        self.horizon, self.heads = config.slot_horizon, config.num_key_value_heads
         size, scores = config.scorer_size, config.num_key_value_heads + config.slot_remarks
         self.hidden_weight = nn.Buffer(torch.empty(size, config.hidden_size, dtype=torch.float32))
         self.hidden_bias = nn.Buffer(torch.empty(size, dtype=torch.float32))
@@ -47,12 +47,12 @@ class SlotScorer(KeptInFp32):
         for buffer in self.buffers():
             init.zeros_(buffer)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, slots: int) -> tuple[Tensor, Tensor]:
         """Each head's part of the lifetime [B, H, T], and each token's remark score [B, T]."""
         with without_autocast(x.device):
             hidden = F.silu(F.linear(x.detach().to(self.hidden_weight.dtype), self.hidden_weight, self.hidden_bias))
             scores = F.linear(hidden, self.score_weight, self.score_bias).float()
-        lifetimes = _lifetime(scores[..., : self.heads], self.horizon).clamp_(max=HEAD_TURNOVERS * self.slots)
+        lifetimes = _lifetime(scores[..., : self.heads], self.horizon).clamp_(max=HEAD_TURNOVERS * slots)
         return lifetimes.mT, scores[..., self.heads :].sum(-1)
 
 
@@ -85,16 +85,18 @@ def base_priority(config: NornConfig, tokens: Tokens) -> Tensor:
     return (rank.masked_fill(positions < config.num_sinks, SINK) + positions)[:, None]
 
 
-def find_system_turn(config: NornConfig, ids: Tensor, tokens: Tokens, closed: Tensor) -> Tensor:
-    """Which tokens [B, T] are in a system turn that opens their document. Sets in `closed` [B] where it is over."""
+def find_system_turn(config: NornConfig, ids: Tensor, tokens: Tokens, closed: Tensor) -> tuple[Tensor, Tensor]:
+    """Which tokens [B, T] are in a system turn that opens their document.
+
+    Also returns whether that turn is over [B, T + 1], before each token and after the last, going on from `closed` [B].
+    """
     opening, positions = config.system_start_ids or [], tokens.positions
     strays = torch.zeros_like(ids, dtype=torch.bool)
     for position, token in enumerate(opening):
         strays |= (positions == position) & (ids != token)
     closes = strays | ((ids == config.system_end_id) & (positions >= len(opening)))
-    closings = count_since(closes if tokens.mask is None else closes & tokens.mask, tokens.starts, closed.long())
-    closed.copy_(closings[:, -1] > 0)
-    return (closings[:, :-1] == 0) & ~strays
+    over = count_since(closes if tokens.mask is None else closes & tokens.mask, tokens.starts, closed.long()) > 0
+    return ~(over[:, :-1] | strays), over
 
 
 @torch.no_grad()

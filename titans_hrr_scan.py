@@ -9,19 +9,17 @@ For copy r and bin f, with g = (f + r) % F:
 """
 
 import math
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .kernels_norn import with_fallback
+from .kernels_norn import runs_triton, with_fallback
 from .memory_layer import chunks_with_decay
 from .precision_norn import without_autocast
 
 SOFTNESS = 0.01  # a unit key is z / sqrt(|z|^2 + SOFTNESS)
-TRITON_DEVICE = "cuda" if torch.version.cuda is not None and find_spec("triton") is not None else None
 
 
 class Tables(NamedTuple):
@@ -46,19 +44,20 @@ def unit(z: Tensor) -> Tensor:
 
 
 def _build_tables(width: int, copies: int, device: torch.device) -> Tables:
+    """On the device itself and in fp32, so that they do not split the CUDA graph of a step that is being compiled."""
     bins = width // 2 + 1
-    place = torch.arange(width, device="cpu")
+    place = torch.arange(width, device=device)
     frequency = torch.where(place < bins, place, place - bins + 1)
-    angle = (place.unsqueeze(1) * frequency).double() * (2 * math.pi / width)
+    turns = (place.unsqueeze(1) * frequency + width // 2) % width - width // 2  # a small angle is a precise one
+    angle = turns.float() * (2 * math.pi / width)
     forward = torch.where(place < bins, angle.cos(), -angle.sin())
-    inverse = forward.T * torch.where(2 * frequency % width == 0, 1.0, 2.0).unsqueeze(1) / width
+    inverse = forward.T * torch.where(2 * frequency % width == 0, 1, 2).unsqueeze(1) / width
 
-    real = torch.arange(bins + copies - 1, device="cpu") % bins
+    real = torch.arange(bins + copies - 1, device=device) % bins
     has_imag = 2 * real % width != 0  # all but the DC and Nyquist bins
     imag, one = (real + bins - 1) * has_imag, torch.ones_like(real)
     places, sign = torch.cat([real, imag, imag, real]), torch.cat([one, one * has_imag, -one * has_imag, one])
-    forward, inverse, sign = (table.float().contiguous().to(device) for table in (forward, inverse, sign))
-    return Tables(forward, inverse, places.to(device), sign)
+    return Tables(forward, inverse.contiguous(), places, sign.float())
 
 
 _TABLES: dict[tuple[int, int, torch.device], Tables] = {}
@@ -100,7 +99,7 @@ def scan(
     """
     arguments = q, k, v, retention, strength, state, unit_keys, in_place
     compiles_a_step = q.shape[1] == 1 and torch.compiler.is_compiling()  # which a compiler fuses itself
-    if use_kernels and q.device.type == TRITON_DEVICE and not compiles_a_step:
+    if use_kernels and runs_triton(q) and not compiles_a_step:
         return with_fallback("Triton", _in_triton, _in_torch, *arguments)
     return _in_torch(*arguments)
 

@@ -10,6 +10,7 @@ def donors_noted_apart(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_ASSETS_CACHE", folder := str(tmp_path_factory.mktemp("assets")))
         patch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", folder)
+        patch.setenv("NORN_COMPILE", "0")  # the tests of compiling turn it on
         yield
 
 

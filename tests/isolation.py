@@ -58,6 +58,7 @@ def run(command, home, hub=None, check=True, **variables):
         "HOME": str(home),
         "PYTHONPATH": str(guard),
         "OMP_NUM_THREADS": "1",
+        "NORN_COMPILE": "0",
         "CUDA_VISIBLE_DEVICES": "",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_HUB_DISABLE_XET": "1",  # its client is native code, which the guard would not see

@@ -25,7 +25,7 @@ from transformers import (
 from ...configuration_norn import NornConfig
 from ...contents_norn import SETTINGS, TOKENIZER, WEIGHTS, check_intact, locate_donor
 from ...hub_norn import refuse_mismatched, refuse_missing
-from ...kernels_norn import cpu_product, is_plain_on_cpu
+from ...linear_norn import cpu_product, is_plain_on_cpu
 from ...modeling_norn import NornForCausalLM
 from ...precision_norn import allow_nf4_repacking
 from .devices import pick_device, pick_dtype

@@ -15,7 +15,7 @@ def plain_attention(attention, rotary, x):
     config = attention.config
     window, span = config.sliding_window, config.slot_span
     q, k, v = (tensor[0] for tensor in attention.project(x))
-    scorer, (lifetimes, remarks) = attention.scorer, attention.scorer(x)
+    scorer, (lifetimes, remarks) = attention.scorer, attention.scorer(x, config.layer_slots[0])
 
     @functools.cache
     def priority(j, head):

@@ -1,25 +1,18 @@
 """The kernels run on a GPU if there is one, and otherwise in Triton's interpreter."""
 
-import os
-import re
-import subprocess
-import sys
-
 import pytest
 import scans
 import torch
+import tritons
 from tiny import relative_error
+from tritons import GPUS, INTERPRETED
 
 from norn import NornConfig, titans_hrr, titans_hrr_scan
 from norn.titans_hrr_layer import HRRMemory
 
-triton = pytest.importorskip("triton")
 fused = pytest.importorskip("norn.fused_titans_hrr")
 
-GPUS = torch.cuda.device_count()
-INTERPRETED = triton.knobs.runtime.interpret
 DEVICE = "cuda" if GPUS else "cpu"
-SM_89_SHARED_BYTES = 99 * 1024
 
 
 def kernels(q, k, v, retention, scale, state, unit_keys, in_place=False):
@@ -80,30 +73,7 @@ class TestKernels:
 
 @pytest.mark.skipif(GPUS or INTERPRETED, reason="they ran in this process")
 def test_the_kernels_in_the_interpreter():
-    """Triton reads the variable once, on import, so this takes a process of its own."""
-    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", f"{__file__}::TestKernels"]
-    run = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout + run.stderr
-
-
-def compile_launch(capability, kernel, arguments, options):
-    """Specialises the arguments as a launch on that GPU would."""
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource, make_backend
-    from triton.runtime.jit import create_function_from_signature
-
-    target = GPUTarget("cuda", capability, 32)
-    backend = make_backend(target)
-    bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments, **options)
-    parsed, signature, constants, attributes = kernel._pack_args(backend, options, *bound)
-    return triton.compile(ASTSource(kernel, signature, constants, attributes), target=target, options=vars(parsed))
-
-
-def resources(binary, folder):
-    (folder / "kernel.cubin").write_bytes(binary.asm["cubin"])
-    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", folder / "kernel.cubin"]
-    usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
-    return {"registers": int(usage["REG"]), "spilled": int(usage["STACK"]), "shared": binary.metadata.shared}
+    tritons.run_interpreted(f"{__file__}::TestKernels")
 
 
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
@@ -119,13 +89,7 @@ def resources(binary, folder):
 def test_every_launch_compiles_within_registers_and_shared_memory(
     capability, dtype, heads, width, copies, monkeypatch, tmp_path
 ):
-    binaries = {}
-
-    def compile_instead(kernel, *arguments, grid, warmup, **options):
-        binary = compile_launch(capability, kernel, arguments, options)
-        binaries[binary.hash] = binary
-
-    monkeypatch.setattr(triton.JITFunction, "run", compile_instead)
+    binaries = tritons.compile_instead_of_running(capability, monkeypatch)
     monkeypatch.setattr(fused, "SEGMENT_CHUNKS", 1)
     scans.outputs_and_gradients(kernels, scans.inputs(65, width, copies, 1, heads, dtype), copies > 1)
     for length in (1, 65):
@@ -134,10 +98,10 @@ def test_every_launch_compiles_within_registers_and_shared_memory(
     expected = {"sweep_kernel", "backward_kernel", "step_kernel"} | ({"read_kernel"} if copies > 1 else set())
     assert {binary.name for binary in binaries.values()} == expected
     for binary in binaries.values():
-        used = resources(binary, tmp_path)
+        used = tritons.resources(binary, tmp_path)
         print(binary.name, used)  # shown by pytest -s
         assert used["spilled"] <= (16 if dtype == torch.float32 else 0), (binary.name, used)
-        assert used["shared"] <= SM_89_SHARED_BYTES, binary.name
+        assert used["shared"] <= tritons.SM_89_SHARED_BYTES, binary.name
 
 
 @pytest.mark.skipif(not GPUS, reason="needs a GPU")

@@ -174,9 +174,7 @@ def test_the_donors_trained_length_is_no_limit_and_draws_no_warning(caplog, monk
 def test_what_cannot_work_is_refused(model):
     ids, donor = tiny.ids(20), tiny.donor()
     for target, options, error, words in [
-        (model, {"prompt_lookup_num_tokens": 3}, ValueError, "take rejected tokens back"),
-        (model, {"assistant_model": donor}, ValueError, "take rejected tokens back"),
-        (donor, {"assistant_model": model}, ValueError, "take rejected tokens back"),
+        (tiny.model(early_exit=True), {"prompt_lookup_num_tokens": 3}, ValueError, "take rejected tokens back"),
         (model, {"cache_implementation": "quantized"}, ValueError, "its own cache"),
         (model, {"cache_implementation": "paged"}, ValueError, "paged cache"),
         (model, {"prefill_chunk_size": -1}, ValueError, "prefill_chunk_size"),

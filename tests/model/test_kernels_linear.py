@@ -3,8 +3,8 @@ import tiny
 import torch
 from torch import nn
 
-from norn import kernels_norn
-from norn.kernels_norn import linear
+from norn import kernels_norn, linear_norn
+from norn.linear_norn import linear
 
 
 def _in_bf16_by_blas(kernel):
@@ -15,17 +15,17 @@ def _in_bf16_by_blas(kernel):
 @pytest.fixture(autouse=True, params=["emulated bf16", "onednn", "blas"])
 def every_fast_path(monkeypatch, request):
     if request.param == "onednn" and (
-        torch.bfloat16 in kernels_norn.EMULATED or not torch.backends.mkldnn.is_available()
+        torch.bfloat16 in linear_norn.EMULATED or not torch.backends.mkldnn.is_available()
     ):
         # oneDNN has no bf16 on this CPU, so only the padding and reshaping round its kernel are tested.
-        monkeypatch.setattr(kernels_norn, "_by_onednn", _in_bf16_by_blas(kernels_norn._by_onednn))
+        monkeypatch.setattr(linear_norn, "_by_onednn", _in_bf16_by_blas(linear_norn._by_onednn))
     monkeypatch.setattr(kernels_norn, "FAILED", set())
     monkeypatch.setattr(
-        kernels_norn, "BY_ONEDNN", {torch.float32, torch.bfloat16} if request.param == "onednn" else set()
+        linear_norn, "BY_ONEDNN", {torch.float32, torch.bfloat16} if request.param == "onednn" else set()
     )
-    monkeypatch.setattr(kernels_norn, "EMULATED", {torch.bfloat16} if request.param == "emulated bf16" else set())
+    monkeypatch.setattr(linear_norn, "EMULATED", {torch.bfloat16} if request.param == "emulated bf16" else set())
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    monkeypatch.setattr(kernels_norn, "WIDENED", 2**16)
+    monkeypatch.setattr(linear_norn, "WIDENED", 2**16)
     yield
     assert not kernels_norn.FAILED
 

@@ -8,7 +8,7 @@ import tiny
 import torch
 from transformers import GenerationMixin
 
-from norn import NornForCausalLM, hooks_norn, kernels_norn, memory_delta, titans_hrr_scan
+from norn import NornForCausalLM, hooks_norn, kernels_norn, linear_norn, memory_delta
 from norn.scripts.common import devices
 
 CPU_KERNEL = "_scaled_dot_product_flash_attention_for_cpu"
@@ -31,7 +31,8 @@ def results(model):
 
 
 def without_triton(patch):
-    patch.setattr(titans_hrr_scan, "TRITON_DEVICE", "cpu")
+    patch.setattr(kernels_norn, "TRITON_DEVICES", {"cpu"})
+    patch.setitem(sys.modules, "norn.fused_attention", None)
     patch.setitem(sys.modules, "norn.fused_titans_hrr", None)
 
 
@@ -41,7 +42,7 @@ def without_fla(patch):
 
 
 def without_onednn(patch):
-    patch.setattr(kernels_norn, "BY_ONEDNN", {torch.float32})
+    patch.setattr(linear_norn, "BY_ONEDNN", {torch.float32})
     patch.setattr(torch.ops.mkldnn, "_linear_pointwise", broken, raising=False)
 
 

@@ -108,9 +108,9 @@ def test_scorers_are_fitted_to_the_attention_that_a_token_gets():
     config, x = tiny.model().config, torch.randn(8, 200, 64)
     wanted = torch.stack([x[..., 0] > 1, x[..., 1] > 1], -1)
     weights, _ = fit_scorer(config, x, wanted.float(), torch.device("cpu"))
-    scorer = SlotScorer(tiny.model(slot_remarks=False).config, 10**6)
+    scorer = SlotScorer(tiny.model(slot_remarks=False).config)
     scorer.load_state_dict(weights)
-    lifetimes = scorer(x)[0].mT.float()
+    lifetimes = scorer(x, 10**6)[0].mT.float()
     for head in range(2):
         assert lifetimes[..., head][wanted[..., head]].mean() > 1.5 * lifetimes[..., head][~wanted[..., head]].mean()
 

@@ -89,6 +89,21 @@ def time_model(
         report_model(TimedModel(model, preset, donor, device, dtype), chosen, plan, gguf, results)
 
 
+@app.command("launches")
+def count_launches(
+    preset: Annotated[str, typer.Option(help="v20-5b or v20-9b.")] = "v20-5b", json: Json = None
+) -> None:
+    """The operations that 1,024 prompt tokens make a GPU launch, beside Qwen3's. It needs Triton but no GPU."""
+    from ..results import open_results
+    from .launches import run
+    from .pairs import preset_config
+
+    with open_results(json, plotted=False) as results:
+        counts = run(preset_config(preset))
+        print("Norn: {norn[operations]}; Qwen3: {qwen3[operations]}; {ratio:.2f}x".format(**counts))
+        results.write({"preset": preset, **counts})
+
+
 @app.command("memory")
 def count_memory(device: Device = "auto", json: Json = None) -> None:
     """Bytes that the two presets need in NF4: measured on a GPU, counted from two layers on a CPU."""

@@ -28,6 +28,11 @@ class _Clock(LogitsProcessor):
         return scores
 
 
+def with_fast_decoding(model: PreTrainedModel) -> PreTrainedModel:
+    """A second model on the same weights, so that the first stays as it was loaded."""
+    return deepcopy(model, {id(weight): weight for weight in model.parameters()}).enable_fast_decoding(wait=True)
+
+
 class TimedSequence:
     def __init__(self, model: PreTrainedModel, length: int, rows: int = 1) -> None:
         self.model, self.length = model, length
@@ -69,15 +74,18 @@ class TimedSequence:
         self.model.zero_grad()
         return now(self.model.device) - start
 
+    def fast(self, model: PreTrainedModel) -> "TimedSequence":
+        """A copy that goes on with `model`, from `with_fast_decoding`."""
+        twin = TimedSequence(model, self.length)
+        twin.ids, twin.cache = self.ids, deepcopy(self.cache)
+        return twin
+
     def compiled(self, calls: int, tokens: int) -> "TimedSequence":
-        """A copy that decodes through torch.compile, with a static cache that has room for `calls` of `decode`."""
+        """A copy of a donor's that decodes through torch.compile, with room in its cache for `calls` of `decode`."""
         twin = TimedSequence(self.model, self.length)
         settings = CompileConfig(dynamic=False, mode="reduce-overhead" if self.ids.is_cuda else "default")
         settings._compile_all_devices = True  # generate otherwise compiles on accelerators only
         twin.ids, twin.options = self.ids, {"compile_config": settings}
-        if self.model.config.model_type == "norn":
-            twin.cache = deepcopy(self.cache)
-            return twin
         room = self.ids.shape[1] + calls * (1 + SETTLING_TOKENS + tokens)
         twin.cache = StaticCache(self.model.config, max_cache_len=room)
         for index, layer in enumerate(self.cache.layers):

@@ -8,7 +8,7 @@ import torch
 
 from ..tables import Row
 from ..timing import relative_error, take_turns
-from .generating import TimedSequence
+from .generating import TimedSequence, with_fast_decoding
 from .pairs import ModelPair
 
 SHORT_PROMPT = 128
@@ -66,21 +66,26 @@ def _read(pair: ModelPair, length: int, plan: TimingPlan, sequences: Sequences) 
     yield from rows
 
 
-def _add_compiled(sequences: Sequences, keys: Sequence[tuple[str, int]], plan: TimingPlan) -> Iterator[Row]:
-    """Compiles, and checks the compiled step against the eager one."""
+def _add_faster(
+    pair: ModelPair, sequences: Sequences, keys: Sequence[tuple[str, int]], plan: TimingPlan
+) -> Iterator[Row]:
+    """Norn with fast decoding, and the donor through torch.compile. Each is checked against its eager step."""
+    fast = with_fast_decoding(pair.norn)
     for name, length in keys:
-        eager = sequences[name, length]
-        twin = eager.compiled(plan.rounds + 2, plan.tokens)
+        eager, contender = sequences[name, length], "norn fast" if name == "norn" else "donor compiled"
+        if name != "norn" and not plan.compile:
+            continue
+        twin = eager.fast(fast) if name == "norn" else eager.compiled(plan.rounds + 2, plan.tokens)
         twin.decode(1)
-        if not hasattr(twin.model, "_compiled_call"):
+        if name != "norn" and not hasattr(twin.model, "_compiled_call"):
             reason = "generate does not compile this model"
-            yield {"measure": "decode", "contender": f"{name} compiled", "length": length, "not_measured": reason}
+            yield {"measure": "decode", "contender": contender, "length": length, "not_measured": reason}
             continue
         eager.decode(1)
-        what = f"the compiled and eager logits of {name} after {length} tokens"
+        what = f"the logits of {name} and {contender} after {length} tokens"
         yield _agreement(what, twin.first_step_logits, eager.first_step_logits)
         twin.decode(1)
-        sequences[f"{name} compiled", length] = twin
+        sequences[contender, length] = twin
 
 
 def _decode(sequences: Sequences, plan: TimingPlan) -> list[Row]:
@@ -101,8 +106,7 @@ def short(pair: ModelPair, plan: TimingPlan) -> Iterator[Row]:
     sequences: Sequences = {}
     _warm_up(pair)
     yield from _read(pair, SHORT_PROMPT, plan, sequences)
-    if plan.compile:
-        yield from _add_compiled(sequences, list(sequences), plan)
+    yield from _add_faster(pair, sequences, list(sequences), plan)
     yield from _decode(sequences, plan)
 
 
@@ -115,10 +119,9 @@ def long(pair: ModelPair, plan: TimingPlan) -> Iterator[Row]:
         yield from _read(pair, length, plan, sequences)
     for length in plan.lengths[len(read) :]:
         sequences["norn", length] = sequences["norn", read[-1]].moved_on(length)
-    if plan.compile:
-        # Norn's step has one shape. The donor's is compiled anew for each length, so only for its longest.
-        donor = [key for key in sequences if key[0] == "donor"]
-        yield from _add_compiled(sequences, [*(key for key in sequences if key[0] == "norn"), *donor[-1:]], plan)
+    # Norn's step has one shape. The donor's is compiled anew for each length, so only for its longest.
+    donor = [key for key in sequences if key[0] == "donor"]
+    yield from _add_faster(pair, sequences, [*(key for key in sequences if key[0] == "norn"), *donor[-1:]], plan)
     unread = {"cache": f"not read: the cache after {read[-1]} tokens, with its positions moved on to this length"}
     yield from (row if row["length"] in read else row | unread for row in _decode(sequences, plan))
 

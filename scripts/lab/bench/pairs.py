@@ -42,11 +42,20 @@ def load_pair(name: str, donor: str | None, device: str, dtype: str, four_bit: b
     return _greedy_and_endless(norn, load_model(donor, device, dtype, four_bit, only_generates=True))
 
 
+def preset_config(name: str) -> NornConfig:
+    """With a converted model's sinks and slots."""
+    return NornConfig.from_preset(name, num_sinks=4, num_slots=512)
+
+
+def qwen3_like(config: NornConfig) -> Qwen3Config:
+    return Qwen3Config(**{field: getattr(config, field) for field in SHARED_FIELDS})
+
+
 def random_pair(config: NornConfig, device: str, dtype: str, four_bit: bool) -> ModelPair:
     """As if freshly converted from a Qwen3: the two share their weights, and the memory's output is zero."""
     place = pick_device(device)
     precision = pick_dtype(dtype, place)
-    donor_config = Qwen3Config(**{field: getattr(config, field) for field in SHARED_FIELDS})
+    donor_config = qwen3_like(config)
     torch.manual_seed(0)
     with place:
         weights = NornForCausalLM._from_config(config, dtype=precision).state_dict()

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ....configuration_norn import NornConfig
 from ...common.loading import pick_device, pick_dtype
 from ..provenance import command, hardware, stamp
 from ..results import Results
 from ..tables import Row
 from . import kernel, llama_cpp, model
-from .pairs import ModelPair, load_pair, random_pair
+from .pairs import ModelPair, load_pair, preset_config, random_pair
 from .plots import plot_kernel, plot_model
 from .scan_peers import Form, peers
 
@@ -60,8 +59,7 @@ class TimedModel(NamedTuple):
     def load(self, four_bit: bool) -> ModelPair:
         if self.model:
             return load_pair(self.model, self.donor, self.device, self.dtype, four_bit)
-        config = NornConfig.from_preset(str(self.preset), num_sinks=4, num_slots=512)
-        return random_pair(config, self.device, self.dtype, four_bit)
+        return random_pair(preset_config(str(self.preset)), self.device, self.dtype, four_bit)
 
     def setting(self) -> dict[str, Any]:
         place = pick_device(self.device)
