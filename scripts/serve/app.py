@@ -1,11 +1,8 @@
-"""Assembles the web application, and decides who may call it."""
+"""Assembles the web application, and the server that runs it."""
 
-import secrets
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
-from ipaddress import ip_address
-from urllib.parse import urlsplit
 
 import uvicorn
 from fastapi import Depends, FastAPI, Request
@@ -15,6 +12,7 @@ from starlette.exceptions import HTTPException
 from . import Access, ollama_api, openai_api
 from .connection import ImpatientProtocol
 from .errors import ApiError, respond_to_error
+from .guards import check_source, key_number
 from .service import Service
 
 HEALTH_PATHS = ("/", "/health")
@@ -22,7 +20,7 @@ SHUTDOWN_SECONDS = 3  # that running replies get after Ctrl-C
 SPARE_CONNECTIONS = 800  # beside those of the requests that run or wait
 
 
-def make_server(service: Service, access: Access) -> uvicorn.Server:
+def make_app(service: Service, access: Access) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         with service.worker:
@@ -45,8 +43,13 @@ def make_server(service: Service, access: Access) -> uvicorn.Server:
     app.add_exception_handler(ApiError, respond_to_error)
     app.add_exception_handler(HTTPException, respond_to_error)
     app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
+    return app
+
+
+def make_server(service: Service, access: Access) -> uvicorn.Server:
     config = uvicorn.Config(
-        app,
+        make_app(service, access),
+        loop="asyncio",
         http=partial(ImpatientProtocol, timeout=service.limits.timeout_seconds),  # type: ignore[arg-type]
         ws="none",
         limit_concurrency=service.limits.max_batch + service.limits.max_queue + SPARE_CONNECTIONS,
@@ -54,27 +57,3 @@ def make_server(service: Service, access: Access) -> uvicorn.Server:
         timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )
     return uvicorn.Server(config)
-
-
-def check_source(request: Request, access: Access) -> None:
-    """A web page can reach loopback through the browser: under its own Origin, or under a name it has rebound."""
-    host, origin = request.headers.get("host", ""), request.headers.get("origin")
-    if access.loopback and not _names_loopback(host):
-        raise ApiError(403, "the Host header must be localhost or a loopback address")
-    if origin not in (None, f"http://{host}", *access.origins):
-        raise ApiError(403, "this Origin is not allowed; start the server with --allow-origin to allow it")
-
-
-def key_number(request: Request, keys: tuple[str, ...]) -> int:
-    scheme, _, sent = request.headers.get("authorization", "").partition(" ")
-    matches = [secrets.compare_digest(sent.encode("latin-1"), key.encode()) for key in keys]
-    if scheme.lower() != "bearer" or not any(matches):
-        raise ApiError(401, "send the API key as 'Authorization: Bearer KEY'", code="invalid_api_key")
-    return matches.index(True)
-
-
-def _names_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        name = urlsplit(f"//{host}").hostname or ""
-        return name == "localhost" or ip_address(name).is_loopback
-    return False

@@ -6,6 +6,7 @@ import os
 import random
 import re
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import ExitStack, closing
@@ -130,11 +131,23 @@ def test_the_server_outlives_a_failure_of_the_model(server):
     [
         ({"Host": "localhost:8000"}, 200),
         ({"Host": "[::1]:8000"}, 200),
+        ({"Host": "host.docker.internal:8000"}, 200),
+        ({"Host": "HOST.containers.internal"}, 200),
+        ({"Host": "laptop.local"}, 200),
+        ({"Host": "chat.localhost:8000"}, 200),
+        ({"Host": socket.gethostname()}, 200),
+        ({"Host": "172.17.0.1:8000"}, 200),
+        ({"Host": "0.0.0.0:8000"}, 200),
+        ({"Host": "1.2.3.4"}, 403),
+        ({"Host": "host.docker.internal.example"}, 403),
+        ({"Host": "notlocal"}, 403),
         ({"Host": "rebound.example"}, 403),
         ({"Host": "127.0.0.1.example"}, 403),
         ({"Host": "["}, 403),
         ({"Origin": "https://other.example"}, 403),
         ({"Origin": "null"}, 403),
+        ({"Origin": "http://laptop.local"}, 403),
+        ({"Host": "laptop.local", "Origin": "https://laptop.local"}, 200),
         ({"Origin": APP}, 200),
     ],
 )
