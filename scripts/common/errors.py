@@ -33,6 +33,10 @@ EXTRAS = {
 CHECK_USERS_INPUT = ("norn", "__main__", "transformers", "huggingface_hub", "datasets", "accelerate", "peft", "lm_eval")
 
 
+def how_to_install(extra: str) -> str:
+    return f"In Norn's checkout, run: pip install '.[{extra}]'"
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """NORN_TRACEBACK=1 lets every error through."""
@@ -42,7 +46,7 @@ def plain_errors() -> Iterator[None]:
         if os.environ.get("NORN_TRACEBACK", "0") not in ("", "0"):
             raise
         if isinstance(error, ModuleNotFoundError) and (package := (error.name or "").partition(".")[0]) in EXTRAS:
-            sys.exit(f"norn: this needs {package}. In Norn's checkout, run: pip install '.[{EXTRAS[package]}]'")
+            sys.exit(f"norn: this needs {package}. {how_to_install(EXTRAS[package])}")
         if isinstance(error, OSError | UnicodeError) or _is_refusal(error):
             sys.exit(f"norn: {' '.join(str(error).split())}")
         raise

@@ -1,11 +1,12 @@
-"""Reads users' text and weights, and writes model folders, replacing only what Norn wrote."""
+"""Reads users' documents and weights, and writes model folders, replacing only what Norn wrote."""
 
+import codecs
 import hashlib
 import io
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,41 +15,125 @@ from safetensors import SafetensorError, safe_open
 
 from ...contents_norn import CARD, SETTINGS, WEIGHTS, is_card_or_licence, model_files, public_settings
 from ...files_norn import locked, staged_folder
+from . import formats
+from .errors import how_to_install
 
 STANDARD_INPUT = Path("-")
-LARGEST_DOCUMENT = 32 * 10**6  # bytes; about eight times what the default archive holds
+PDF_HEADER = b"%PDF-"
+LARGEST_DOCUMENT = 32 * 10**6  # bytes of text; about eight times what the default archive holds
 SEAL = re.compile(rb"\n<!-- written by Norn: ([0-9a-f ]*) -->\n")
 
 
 class Document(NamedTuple):
     name: str
     text: str  # without the blank lines around it
-    first_line: int = 1
+    first_line: int | None = 1  # None where the text's lines are not the file's
+    labels: Sequence[tuple[int, str]] = ()  # where in `text` each page, slide, sheet or section starts: (0, "page 1")
+    warning: str | None = None  # about a part that could not be read
+    title: str | None = None  # what the model is told that it is called, if not the last part of `name`
+
+    def label_at(self, offset: int) -> str | None:
+        return next((label for start, label in reversed(self.labels) if start <= offset), None)
+
+    def where(self, offset: int) -> str:
+        """Such as "notes.txt:12" or "report.pdf, page 3", for a character of `text`."""
+        if self.first_line is not None:
+            line = self.first_line + self.text.count("\n", 0, offset)
+            return f"{self.name}:{line}"
+        return f"{self.name}, {label}" if (label := self.label_at(offset)) else self.name
 
 
-def read_text(path: Path) -> str:
-    return _decoded(path.read_bytes(), str(path))
+def parse_document(name: str, data: bytes) -> Document:
+    """The name's ending gives the format, and any other file is text. A ValueError names the file and its fault."""
+    if len(data) > (limit := _size_limit(name, data)):
+        raise ValueError(f"{name} is over the limit of {limit // 10**6} MB for a document")
+    if data and (suffix := _format(name, data)):
+        return _joined(name, _sections(name, data, suffix))
+    text = _decoded(name, data)
+    return Document(name, text.strip("\n"), len(text) - len(text.lstrip("\n")) + 1)
 
 
 def read_document(path: Path) -> Document:
     """A path of "-" is standard input."""
     name = "standard input" if path == STANDARD_INPUT else str(path)
+    if path != STANDARD_INPUT and not path.exists():
+        address = "; Norn opens no addresses, so download it first" if re.match(r"https?:", name) else ""
+        raise FileNotFoundError(f"there is no file or folder {name}{address}")
+    if path != STANDARD_INPUT and path.is_dir():
+        raise IsADirectoryError(f"{name} is a folder, and this takes one file")
     with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else path.open("rb") as file:
-        data = file.read(LARGEST_DOCUMENT + 1)
-    if len(data) > LARGEST_DOCUMENT:
-        raise ValueError(f"{name} is over the limit of {LARGEST_DOCUMENT // 10**6} MB for a document")
-    text = _decoded(data, name)
-    return Document(name, text.strip("\n"), len(text) - len(text.lstrip("\n")) + 1)
+        head = file.read(len(PDF_HEADER))
+        return parse_document(name, head + file.read(_size_limit(name, head)))
 
 
-def _decoded(data: bytes, name: str) -> str:
+def read_text(path: Path) -> str:
+    """As `read_document`, but a text file may be of any size and keeps its blank lines."""
+    name, data = str(path), path.read_bytes()
+    return parse_document(name, data).text if _format(name, data) else _decoded(name, data)
+
+
+def encoding_of(name: str, data: bytes, whole: bool = True) -> str:
+    """UTF-8, UTF-16, UTF-32 or Windows-1252. `whole` is False for a file's start, which may end inside a character."""
     try:
-        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{name} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
-    if "\0" in text:
-        raise ValueError(f"{name} is not UTF-8 text (it has NUL bytes); save it as UTF-8")
-    return text
+        codecs.getincrementaldecoder(unicode := json.detect_encoding(data))().decode(data, whole)
+    except UnicodeError:
+        from charset_normalizer import from_bytes
+
+        # Given more code pages to choose from, it misreads short texts.
+        if unicode == "utf-8" and from_bytes(data, cp_isolation=["cp1252"]).best():
+            return "cp1252"
+        raise ValueError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8") from None
+    return unicode
+
+
+def is_binary(name: str, head: bytes) -> bool:
+    """Neither text nor a format that Norn reads, to judge by its first bytes."""
+    return not _format(name, head) and "\0" in head.decode(json.detect_encoding(head), "ignore")
+
+
+def _format(name: str, head: bytes) -> str | None:
+    suffix = ".pdf" if head.startswith(PDF_HEADER) else Path(name).suffix.lower()  # a pipe has no name
+    return suffix if suffix in formats.FORMATS else None
+
+
+def _size_limit(name: str, head: bytes) -> int:
+    return LARGEST_DOCUMENT if _format(name, head) in (None, *formats.WEB_PAGES) else formats.LARGEST_UNPACKED
+
+
+def _decoded(name: str, data: bytes) -> str:
+    if is_binary(name, data):
+        raise ValueError(f"{name} is not text (it has NUL bytes), nor a PDF, Office, EPUB or HTML file")
+    return io.TextIOWrapper(io.BytesIO(data), encoding=encoding_of(name, data)).read()
+
+
+def _sections(name: str, data: bytes, suffix: str) -> list[formats.Section]:
+    html = _decoded(name, data) if suffix in formats.WEB_PAGES else None
+    try:
+        if html is not None:
+            return formats.web_page(html)
+        return formats.pdf_pages(data) if suffix == ".pdf" else formats.office_sections(data, suffix)
+    except ModuleNotFoundError:
+        raise ValueError(f"{name} needs the documents extra. {how_to_install('documents')}") from None
+    except formats.UnreadableError as error:
+        raise ValueError(f"{name} {error}") from None
+    except Exception as error:  # a parser can trip over a damaged file anywhere
+        raise ValueError(f"{name} is damaged, or is not a {suffix} file ({error})") from error
+
+
+def _joined(name: str, sections: list[formats.Section]) -> Document:
+    texts, labels, length = [], [], 0
+    for label, text, _ in sections:
+        if text.strip():
+            labels += [(length, label)] if label else []
+            texts.append(text.strip("\n").rstrip())
+            length += len(texts[-1]) + 2
+    if length > LARGEST_DOCUMENT:
+        raise ValueError(f"{name} holds more text than the limit of {LARGEST_DOCUMENT // 10**6} MB for a document")
+    scanned = sum(section.scanned for section in sections)
+    if scanned and not texts:
+        raise ValueError(f"{name} is scanned: its pages are pictures, with no text. Run OCR on it first")
+    warning = f"{name} has pictures with no text on {scanned} of its {len(sections)} pages, which were not read."
+    return Document(name, "\n\n".join(texts), None, tuple(labels), warning if scanned else None)
 
 
 def read_noted_tensors(path: Path, format: str, kind: str, writer: str) -> tuple[dict[str, Any], dict[str, Any]]:

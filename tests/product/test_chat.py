@@ -90,7 +90,9 @@ def test_a_windows_file_reads_like_a_clean_one(norn, book, tmp_path, read):
     assert read[: len(read) // 2] == read[len(read) // 2 :]
 
 
-@pytest.mark.parametrize(("content", "message"), [("é".encode("latin-1"), "not UTF-8"), (b" \n", "is empty")])
+@pytest.mark.parametrize(
+    ("content", "message"), [("Паром уходит в полдень.".encode("cp1251"), "save it as UTF-8"), (b" \n", "is empty")]
+)
 def test_a_bad_file_is_named(norn, book, content, message):
     book.write_bytes(content)
     with pytest.raises(ValueError, match=rf"book\.txt.*{message}"):
