@@ -1,4 +1,4 @@
-"""`norn serve`: the OpenAI and Ollama APIs over one model."""
+"""`norn serve`: a chat page and the OpenAI and Ollama APIs over one model."""
 
 import socket
 from dataclasses import dataclass
@@ -68,7 +68,7 @@ def serve(
     dtype: Dtype = "auto",
     four_bit: FourBit = False,
 ) -> None:
-    """Serve a model to OpenAI and Ollama clients."""
+    """Serve a model to a browser, and to OpenAI and Ollama clients."""
     listener = bind(host, port)
     keys = tuple(filter(None, api_keys or ()))
     access = Access(keys, tuple(origins or ()), ip_address(listener.getsockname()[0]).is_loopback)

@@ -5,17 +5,17 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 import uvicorn
-from fastapi import Depends, FastAPI, Request
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from . import Access, ollama_api, openai_api
+from . import Access, ollama_api, openai_api, page
 from .connection import ImpatientProtocol
 from .errors import ApiError, respond_to_error
 from .guards import check_source, key_number
 from .service import Service
 
-HEALTH_PATHS = ("/", "/health")
 SHUTDOWN_SECONDS = 3  # that running replies get after Ctrl-C
 SPARE_CONNECTIONS = 800  # beside those of the requests that run or wait
 
@@ -28,18 +28,26 @@ def make_app(service: Service, access: Access) -> FastAPI:
 
     async def guard(request: Request) -> None:
         check_source(request, access)
-        if request.scope["path"] not in HEALTH_PATHS:
-            request.state.owner = key_number(request, access.api_keys) if access.api_keys else 0
+
+    async def identify(request: Request) -> None:
+        request.state.owner = key_number(request, access.api_keys) if access.api_keys else 0
 
     async def health() -> dict[str, object]:
         return {"status": "ok", "requests": service.load, "snapshots": len(service.engine.snapshots)}
 
+    async def root(request: Request) -> Response:
+        is_browser = "text/html" in request.headers.get("accept", "")
+        response = await page.static_file("index.html") if is_browser else JSONResponse(await health())
+        response.headers.add_vary_header("Accept")
+        return response
+
     app = FastAPI(lifespan=lifespan, dependencies=[Depends(guard)], openapi_url=None)
     app.state.service = service
-    app.include_router(openai_api.router)
-    app.include_router(ollama_api.router)
-    for path in HEALTH_PATHS:
-        app.add_api_route(path, health, methods=["GET", "HEAD"])
+    for router in (openai_api.router, ollama_api.router, page.router):
+        app.include_router(router, dependencies=[Depends(identify)])
+    app.add_api_route("/", root, methods=["GET", "HEAD"])
+    app.add_api_route("/health", health, methods=["GET", "HEAD"])
+    app.add_api_route("/static/{name}", page.static_file)
     app.add_exception_handler(ApiError, respond_to_error)
     app.add_exception_handler(HTTPException, respond_to_error)
     app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])

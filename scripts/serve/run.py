@@ -37,8 +37,14 @@ class Run:
 
     async def parse(self, schema: type[Body]) -> Body:
         """Takes JSON whatever the Content-Type says, since Ollama's users send none."""
+        limits = self.service.limits
+        return await self.take_body(
+            lambda body: parse_body(schema, body, limits.max_prompt_tokens), limits.max_body_mb * MB
+        )
+
+    async def take_body(self, parse: Callable[[bytearray], T], largest: float) -> T:
         try:
-            body = await self._receive()
+            body = await self._receive(largest)
         except ClientDisconnect:
             raise ApiError(*CLIENT_LEFT) from None
         except TimeoutError:
@@ -46,7 +52,7 @@ class Run:
         self._watcher = asyncio.create_task(self._stop_when_client_leaves())
         if len(body) > SMALL_BODY:
             self._threads = self.service.large_request_threads
-        parsed = await self._in_thread(parse_body, schema, body, self.service.limits.max_prompt_tokens)
+        parsed = await self._in_thread(parse, body)
         self.arriving = 0
         return parsed
 
@@ -89,9 +95,9 @@ class Run:
             self._job.cancelled = True
         self._watcher = self._job = None
 
-    async def _receive(self) -> bytearray:
+    async def _receive(self, largest: float) -> bytearray:
         limits, body, chunks = self.service.limits, bytearray(), self.request.stream()
-        largest, declared = limits.max_body_mb * MB, int(self.request.headers.get("content-length", 0))
+        declared = int(self.request.headers.get("content-length", 0))
         async with asyncio.timeout(limits.timeout_seconds * TIMEOUTS_PER_UPLOAD):
             while max(declared, len(body)) <= largest:
                 if len(body) > SMALL_BODY and sum(run.arriving for run in self.service.runs) > BODIES_AT_ONCE * largest:
@@ -101,7 +107,7 @@ class Run:
                         return body
                 body += chunk
                 self.arriving = len(body)
-        raise ApiError(413, f"the request body is over the limit of {limits.max_body_mb:g} MB")
+        raise ApiError(413, f"the request body is over the limit of {largest / MB:g} MB")
 
     async def _stop_when_client_leaves(self) -> None:
         while (await self.request.receive())["type"] != "http.disconnect":
