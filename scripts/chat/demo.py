@@ -14,7 +14,7 @@ from ..common.outputs import write_text
 from ..common.process import run_program
 from ..engine.conversation import Conversation
 from ..engine.events import Settings
-from .terminal import show, show_sources
+from .terminal import show, show_answer, show_sources
 
 TOPICS = ("debugger", "formatstrings", "string-methods", "exceptions", "import", "specialnames")
 QUESTIONS = (
@@ -50,7 +50,8 @@ def demo(
     for question in QUESTIONS:
         conversation.messages, conversation.attached = [], unasked  # each is asked afresh
         print(f"\n> {question}", flush=True)
-        show_sources(conversation, show(conversation.ask(question, settings)))
+        show_answer(conversation, question, settings)
+        show_sources(conversation)
 
 
 if __name__ == "__main__":

@@ -9,9 +9,8 @@ from typing import Annotated, NamedTuple
 import typer
 
 from ..common.arguments import Device, Dtype, FourBit, Model, Overwrite
-from ..common.outputs import check_output, write_text
 from ..engine.events import DEFAULT_MAX_TOKENS, Settings
-from . import Files, MaxTokens, SamplingSeed, Temperature, Think, read_documents, read_piped
+from . import Files, MaxTokens, SamplingSeed, Temperature, Think
 
 INSTRUCTIONS = {
     "architect": "You are the architect. Solve the task. When a verifier finds faults, answer with your whole "
@@ -62,6 +61,9 @@ def duet(
     four_bit: FourBit = False,
 ) -> None:
     """Let an architect and a verifier work on a task until they agree. Exits with 3 if the rounds run out."""
+    from ..common.outputs import check_output, write_text
+    from .reading import read_documents, read_piped
+
     documents = read_documents(files) + read_piped(files)
     if not prompt.strip():
         raise ValueError("--prompt is empty")
@@ -69,7 +71,7 @@ def duet(
 
     from ..common.loading import load_norn, load_tokenizer
     from ..engine.conversation import Conversation
-    from .terminal import attach_documents, notes, show
+    from .terminal import attach_documents, notes, show_answer
 
     weights, tokenizer = load_norn(model, device, dtype, four_bit, only_generates=True), load_tokenizer(model)
     pair = {role: Conversation(weights, tokenizer, system, think) for role, system in INSTRUCTIONS.items()}
@@ -79,7 +81,7 @@ def duet(
 
     def ask(number: int, role: str, message: str) -> str:
         print(f"## Round {number}: {role}\n", flush=True)
-        show(pair[role].ask(message, settings))
+        show_answer(pair[role], message, settings)
         print()
         return pair[role].messages[-1]["content"]
 

@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+from contextlib import closing
 
 import typer
 from rich.console import Console
@@ -11,8 +10,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
 from rich.progress import Progress as ProgressBar
 
 from ..common.files import Document
-from ..engine.conversation import Conversation
-from ..engine.events import Content, Done, Event, Progress, Reasoning
+from ..engine.dialogue import Dialogue
+from ..engine.events import Content, Done, Event, Progress, Reasoning, Settings
 
 # A model can repeat a document's escape sequences, which a terminal would obey.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -24,6 +23,10 @@ def printable(text: str) -> str:
     return CONTROL_CHARACTERS.sub("", text)
 
 
+def note(text: str) -> None:
+    notes.print(printable(text))
+
+
 def reading_bar() -> ProgressBar:
     columns = ("Reading", BarColumn(), MofNCompleteColumn(), "tokens", TimeRemainingColumn())
     console = Console(stderr=True)
@@ -32,19 +35,9 @@ def reading_bar() -> ProgressBar:
     )
 
 
-def attach_documents(conversation: Conversation, documents: list[Document]) -> None:
-    """Several documents are told apart by their names. One that the conversation holds is not read again."""
-    for document in documents:
-        if conversation.holds(document):
-            notes.print(f"{printable(document.name)} has been read already.")
-        else:
-            conversation.attach(document, titled=len(documents) > 1)
-
-
-def attach_pictures(conversation: Conversation, pictures: list[tuple[Path, Any]]) -> None:
-    for path, picture in pictures:
-        if not conversation.attach_picture(picture):
-            notes.print(f"{printable(str(path))} has been seen already.")
+def attach_documents(conversation: Dialogue, documents: list[Document]) -> None:
+    for document in conversation.attach(*documents):
+        note(f"{document.name} has been read already.")
 
 
 def show(events: Iterable[Event]) -> Done | None:
@@ -64,17 +57,21 @@ def show(events: Iterable[Event]) -> Done | None:
             elif isinstance(event, Content):
                 typer.echo(printable(event.text).encode(), nl=False)  # UTF-8, whatever the locale can spell
             last = event
-    if isinstance(last, Done) and last.tokens:
-        print(flush=True)
-        if last.finish_reason == "length":
-            notes.print(f"The reply was cut at {len(last.tokens)} tokens; --max-tokens raises the limit.")
+    if isinstance(last, Reasoning):
+        notes.print("\n")
     return last if isinstance(last, Done) else None
 
 
-def show_sources(conversation: Conversation, done: Done | None) -> None:
-    if done is None:
-        return
-    for where, text in conversation.citations(done):
-        notes.print(printable(f"  {where}: {' '.join(text.split())}"))
-    if done.dropped_tokens:
-        notes.print(f"The archive is full: the first {done.dropped_tokens:,} tokens can no longer be recalled.")
+def show_answer(conversation: Dialogue, question: str, settings: Settings) -> None:
+    with closing(conversation.ask(question, settings)) as events:
+        show(events)
+    print(flush=True)
+    if cut_at := conversation.outcome.cut_at:
+        note(f"The reply was cut at {cut_at} tokens; --max-tokens raises the limit.")
+
+
+def show_sources(conversation: Dialogue) -> None:
+    for where, text in conversation.outcome.citations:
+        note(f"  {where}: {' '.join(text.split())}")
+    if dropped := conversation.outcome.dropped_tokens:
+        note(f"The archive is full: the first {dropped:,} tokens can no longer be recalled.")

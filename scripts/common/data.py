@@ -1,4 +1,4 @@
-"""Reads users' data: text files, JSON lines, tables, folders of those, and `datasets` names."""
+"""Reads users' data: documents, JSON lines, tables, folders of those, and `datasets` names."""
 
 import csv
 import json
@@ -8,7 +8,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .files import read_text
+from .files import HIDDEN, LARGEST_DOCUMENT, encoding_of, read_text
+from .formats import FORMATS
 
 TEXT_SUFFIXES = (".txt", ".md", ".rst", ".raw")
 LINE_SUFFIXES = (".jsonl", ".ndjson")
@@ -35,10 +36,13 @@ class Record(NamedTuple):
         return value
 
 
-def read_records(source: str, split: str = "train") -> Iterator[Record]:
-    """The records of a file, a folder or NAME[:CONFIG[:SPLIT]], one at a time. A text file is one record, `text`."""
+def read_records(source: str, split: str = "train", suffixes: tuple[str, ...] = SUFFIXES) -> Iterator[Record]:
+    """The records of a file, a folder or NAME[:CONFIG[:SPLIT]], one at a time. A document is one record, `text`.
+
+    Of a folder, it reads the files with these `suffixes`.
+    """
     empty = True
-    for record in _records(source, split):
+    for record in _records(source, split, suffixes):
         empty = False
         yield record
     if empty:
@@ -47,22 +51,22 @@ def read_records(source: str, split: str = "train") -> Iterator[Record]:
 
 def read_documents(sources: Iterable[str], split: str = "train") -> Iterator[str]:
     for source in sources:
-        for record in read_records(source, split):
+        for record in read_records(source, split, SUFFIXES + FORMATS):
             yield record.text()
 
 
-def _records(source: str, split: str) -> Iterator[Record]:
+def _records(source: str, split: str, suffixes: tuple[str, ...]) -> Iterator[Record]:
     path = Path(source)
     if path.is_dir():
         for file in sorted(path.rglob("*")):
-            hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
-            if file.suffix.lower() in SUFFIXES and file.is_file() and not hidden:
+            hidden = any(part.startswith(HIDDEN) for part in file.relative_to(path).parts)
+            if file.suffix.lower() in suffixes and file.is_file() and not hidden:
                 yield from _file_records(file)
     elif path.exists():
         yield from _file_records(path)
     else:
         name = DATASET_NAME.fullmatch(source)
-        if not name or path.suffix.lower() in SUFFIXES or (len(path.parts) > 1 and path.parent.is_dir()):
+        if not name or path.suffix.lower() in SUFFIXES + FORMATS or (len(path.parts) > 1 and path.parent.is_dir()):
             raise FileNotFoundError(f"there is no file or folder {source}")
         rows = _rows(source, name["path"], name=name["config"] or None, split=name["split"] or split)
         # Published sets such as WikiText keep blank lines as rows, and their users cannot edit them.
@@ -105,8 +109,11 @@ def _json_lines(path: Path) -> Iterator[Record]:
 def _csv_rows(path: Path) -> Iterator[Record]:
     """As spreadsheets save them. Every cell stays text, so "007" and "NA" are read as they stand."""
     csv.field_size_limit(2**31 - 1)
+    with path.open("rb") as file:
+        head = file.read(LARGEST_DOCUMENT)
+    encoding = encoding_of(str(path), head, whole=len(head) < LARGEST_DOCUMENT)
     try:
-        with path.open(encoding="utf-8-sig") as lines:
+        with path.open(encoding=encoding) as lines:
             top = list(islice(lines, TITLE_ROWS + 1))
             place, separator, names = _find_header(top, ",;\t|" if path.suffix.lower() == ".csv" else "\t")
             rows = csv.reader(chain(top[place + 1 :], lines), delimiter=separator, skipinitialspace=True, strict=True)
@@ -118,7 +125,7 @@ def _csv_rows(path: Path) -> Iterator[Record]:
                 if any(map(str.strip, cells)):
                     yield Record(f"{path}, row {number}", dict(zip(names, cells, strict=False)))
     except (UnicodeDecodeError, csv.Error) as error:
-        raise ValueError(f"{path} is not a CSV file in UTF-8: {error}") from None
+        raise ValueError(f"{path} is not a CSV file in {encoding}: {error}") from None
 
 
 def _find_header(top: list[str], separators: str) -> tuple[int, str, list[str]]:

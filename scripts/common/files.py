@@ -19,6 +19,7 @@ from . import formats
 from .errors import how_to_install
 
 STANDARD_INPUT = Path("-")
+HIDDEN = (".", "~$")  # the second starts the file with which Office marks a document as open
 PDF_HEADER = b"%PDF-"
 LARGEST_DOCUMENT = 32 * 10**6  # bytes of text; about eight times what the default archive holds
 SEAL = re.compile(rb"\n<!-- written by Norn: ([0-9a-f ]*) -->\n")
@@ -31,6 +32,11 @@ class Document(NamedTuple):
     labels: Sequence[tuple[int, str]] = ()  # where in `text` each page, slide, sheet or section starts: (0, "page 1")
     warning: str | None = None  # about a part that could not be read
     title: str | None = None  # what the model is told that it is called, if not the last part of `name`
+
+    @property
+    def heading(self) -> str:
+        """Stands above it in a prompt that holds several documents."""
+        return f"File: {self.title or Path(self.name).name}\n\n"
 
     def label_at(self, offset: int) -> str | None:
         return next((label for start, label in reversed(self.labels) if start <= offset), None)
@@ -76,9 +82,11 @@ def encoding_of(name: str, data: bytes, whole: bool = True) -> str:
     """UTF-8, UTF-16, UTF-32 or Windows-1252. `whole` is False for a file's start, which may end inside a character."""
     try:
         codecs.getincrementaldecoder(unicode := json.detect_encoding(data))().decode(data, whole)
-    except UnicodeError:
+    except UnicodeDecodeError as error:
         from charset_normalizer import from_bytes
 
+        if unicode == "utf-8" and _is_mostly_utf8(data):  # Windows-1252 would garble all its other accents
+            raise ValueError(f"{name} is UTF-8 with a damaged byte at {error.start}; save it again as UTF-8") from None
         # Given more code pages to choose from, it misreads short texts.
         if unicode == "utf-8" and from_bytes(data, cp_isolation=["cp1252"]).best():
             return "cp1252"
@@ -89,6 +97,11 @@ def encoding_of(name: str, data: bytes, whole: bool = True) -> str:
 def is_binary(name: str, head: bytes) -> bool:
     """Neither text nor a format that Norn reads, to judge by its first bytes."""
     return not _format(name, head) and "\0" in head.decode(json.detect_encoding(head), "ignore")
+
+
+def _is_mostly_utf8(data: bytes) -> bool:
+    text = data.decode("utf-8", "replace")
+    return len(text) - len(text.encode("ascii", "ignore")) > 2 * text.count("\ufffd")
 
 
 def _format(name: str, head: bytes) -> str | None:
@@ -117,7 +130,7 @@ def _sections(name: str, data: bytes, suffix: str) -> list[formats.Section]:
     except formats.UnreadableError as error:
         raise ValueError(f"{name} {error}") from None
     except Exception as error:  # a parser can trip over a damaged file anywhere
-        raise ValueError(f"{name} is damaged, or is not a {suffix} file ({error})") from error
+        raise ValueError(f"{name} is damaged, or is not a {suffix} file") from error
 
 
 def _joined(name: str, sections: list[formats.Section]) -> Document:

@@ -16,6 +16,7 @@ WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 FORMATS = (".pdf", *WEB_PAGES, *PROSE, *SLIDES, *WORKBOOKS)
 
 HEADING = re.compile(r"(?ms)^```.*?^```|^#{1,6} ([^\n]+)")  # a comment in a block of code is none
+ANCHOR = re.compile(r'<a id="[^"]*"></a>\n*')
 LONGEST_LABEL = 60  # characters
 SLIDE_BREAK = "NornSlideBreak7f3a91"
 ENCRYPTED = "is encrypted; save a copy without its password"
@@ -76,6 +77,7 @@ def office_sections(data: bytes, suffix: str) -> list[Section]:
         raise UnreadableError(ENCRYPTED) from None
     except anydoc.ResourceLimitError as error:
         raise UnreadableError(f"is too large to read ({error}); split it") from None
+    text = ANCHOR.sub("", text)
     if by_slide:
         slides = re.split(rf"(?m)^.*{SLIDE_BREAK}.*$", text)[1:]
         return [Section(f"slide {number}", slide) for number, slide in enumerate(slides, 1)]
@@ -114,6 +116,6 @@ def _under_headings(markdown: str, kind: str, label: str | None) -> Iterator[Sec
     for heading in HEADING.finditer(markdown):
         if heading[1]:
             yield Section(label, markdown[start : heading.start()])
-            title = re.sub(r"\\(.)|<a id=.*?</a>|\*", r"\1", heading[1]).strip()
+            title = re.sub(r"\\(.)|\*", r"\1", heading[1]).strip()
             start, label = heading.start(), f"{kind} {title[:LONGEST_LABEL]}"
     yield Section(label, markdown[start:])

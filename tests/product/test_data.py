@@ -72,7 +72,7 @@ def test_a_comma_is_text_between_tabs_and_in_a_lone_column(tmp_path, name, saved
 
 @pytest.mark.parametrize(
     ("saved", "message"),
-    [(b"id,text\n1,One, two\n", "row 1 has more cells"), (b'text\n"cut', "not a CSV"), (b"text\ncaf\xe9", "UTF-8")],
+    [(b"id,text\n1,One, two\n", "row 1 has more cells"), (b'text\n"cut', "not a CSV"), (b"text\n\x81\x8d", "UTF-8")],
 )
 def test_a_csv_file_that_would_be_misread_is_refused(tmp_path, saved, message):
     (tmp_path / "data.csv").write_bytes(saved)
