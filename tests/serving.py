@@ -1,5 +1,6 @@
 """A real server on loopback, and scripted model output for what a random model would never say."""
 
+import math
 import threading
 import time
 from collections import deque
@@ -38,7 +39,8 @@ def script(monkeypatch, *replies, tokenizer=None):
                 wanted = tokenizer.encode(self.reply(tokenizer.decode(written)))
             else:
                 wanted = tokenizer.encode(self.reply + tokenizer.eos_token)[len(written) :]
-            return next(token for token in wanted if token not in banned)
+            allowed = (token for token in wanted if token not in banned and logits[token] > -math.inf)
+            return next(allowed, int(logits.argmax()))
 
     monkeypatch.setattr(scheduler, "Sampler", Scripted)
 

@@ -6,8 +6,9 @@ means. transformers' parser ends a call at the first closing tag, even one that 
 
 import json
 import re
+import sys
 import uuid
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -42,8 +43,16 @@ class ReplyParser:
     `MARKER`, with which transformers breaks up a control token that was spelled out, is removed from all parts.
     """
 
-    def __init__(self, tools: list[dict[str, Any]] | None, may_think: bool = True, thinking: bool = False) -> None:
+    def __init__(
+        self,
+        tools: list[dict[str, Any]] | None,
+        may_think: bool = True,
+        thinking: bool = False,
+        accepts: Callable[[str, dict[str, Any]], bool] | None = None,
+    ) -> None:
         self.thinking = self.owes_answer = thinking
+        self.call_is_masked = False  # set from outside: the open call follows its schema, so it is taken as written
+        self._accepts, self._in_call = accepts, False
         functions = [tool.get("function", tool) for tool in tools or ()]
         self._schemas = {function["name"]: function.get("parameters") for function in functions}
         self._text, self._at, self._ended = "", 0, False
@@ -51,6 +60,11 @@ class ReplyParser:
         self._spaces = ""  # shown only once more text follows, since white space around a call or a thought is not
         self._skips_spaces, self._has_said, self._calls = thinking, False, 0
         self._reading = self._reply(may_think)
+
+    @property
+    def open_call(self) -> str | None:
+        """What has followed `<tool_call>`, while that call is being read."""
+        return self._text[len(QWEN) :] if self._in_call else None
 
     def feed(self, text: str, last: bool = False) -> list[Part]:
         self._text += text
@@ -84,6 +98,8 @@ class ReplyParser:
             except _NotACallError:
                 self._show(Content, self._text[: self._at])
                 continue
+            finally:
+                self._in_call = self.call_is_masked = False
             for name, arguments in calls:
                 self._parts.append(ToolCall(name, arguments, self._calls, f"call_{uuid.uuid4().hex[:24]}"))
                 self._calls, self._skips_spaces = self._calls + 1, True
@@ -105,6 +121,7 @@ class ReplyParser:
 
     def _any_calls(self) -> Reading[list[Call]]:
         if (yield from self._accept(QWEN)):
+            self._in_call = True
             call = yield from self._function() if (yield from self._skip(FUNCTION)) else self._json_call()
             yield from self._close("</tool_call>")
             return [call]
@@ -189,7 +206,8 @@ class ReplyParser:
             self._at += 1
             depth += (character in "{[") - (character in "}]")
             if not depth:
-                return _strict_json(self._text[start : self._at].replace(MARKER, ""))
+                text = self._text[start : self._at].replace(MARKER, "")
+                return _strict_json(text, _finite_float if self.call_is_masked else float)
             if character == '"':
                 yield from self._string()
             yield from self._run(JSON_SCALARS)
@@ -214,9 +232,13 @@ class ReplyParser:
     def _call(self, name: str, arguments: Any) -> Call:
         if not (name and isinstance(arguments, dict)):
             raise _NotACallError
+        if self.call_is_masked:
+            return name, arguments
         match self._schemas.get(name):
             case {"properties": dict(schemas)}:
-                return name, {key: _as_declared(value, schemas.get(key)) for key, value in arguments.items()}
+                arguments = {key: _as_declared(value, schemas.get(key)) for key, value in arguments.items()}
+        if self._accepts and not self._accepts(name, arguments):
+            raise _NotACallError
         return name, arguments
 
     # Reading, with a pause wherever the text so far does not decide.
@@ -275,10 +297,15 @@ class ReplyParser:
         return run[0]
 
 
-def _strict_json(text: str) -> Any:
+def _finite_float(text: str) -> float:
+    """JSON lets a model write 1e999."""
+    return max(-sys.float_info.max, min(float(text), sys.float_info.max))
+
+
+def _strict_json(text: str, parse_float: Callable[[str], float] = float) -> Any:
     """Python's parser lets NaN and half a surrogate pair through, and clients' parsers do not."""
     try:
-        value = json.loads(text, strict=False)  # models write real line breaks in strings
+        value = json.loads(text, strict=False, parse_float=parse_float)  # models write real line breaks in strings
         json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     except (ValueError, RecursionError):
         raise _NotACallError from None

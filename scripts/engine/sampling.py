@@ -13,10 +13,19 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from .events import Settings
+from .events import Score, Settings
 
 FALLBACKS = {"temperature": 1.0, "top_p": 1.0, "top_k": 50, "min_p": 0.0, "repetition_penalty": 1.0}  # transformers'
 GREEDY_BELOW = 1e-4
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+def score_tokens(logits: Tensor, tokens: list[int], alternatives: int) -> list[Score]:
+    """`logits[i]` predicts `tokens[i]`."""
+    logprobs = logits[: len(tokens)].log_softmax(-1, dtype=torch.float32).clamp_(min=LOWEST_LOGPROB)
+    own = logprobs[range(len(tokens)), tokens].tolist()
+    values, indices = (each.tolist() for each in logprobs.topk(alternatives))
+    return [Score(token, own[at], list(zip(indices[at], values[at], strict=True))) for at, token in enumerate(tokens)]
 
 
 class Sampler:
@@ -35,6 +44,8 @@ class Sampler:
         if self._temperature >= GREEDY_BELOW:
             self._warpers.insert(0, TemperatureLogitsWarper(float(self._temperature)))
         self._presence, self._frequency = settings.presence_penalty, settings.frequency_penalty
+        bias = settings.logit_bias or {}
+        self._biased, self._biases = torch.tensor(list(bias), dtype=torch.long), torch.tensor(list(bias.values()))
         self._generator = torch.Generator()
         if settings.seed is None:
             self._generator.seed()
@@ -42,8 +53,10 @@ class Sampler:
             self._generator.manual_seed(settings.seed % 2**64)
 
     def pick(self, logits: Tensor, written: list[int], banned: Collection[int]) -> int:
-        """`logits` is fp32 [vocabulary] on the CPU, and is overwritten."""
+        """`logits` is fp32 [vocabulary] on the CPU."""
+        logits = logits.clone()
         self._penalise(logits, written)
+        logits[self._biased] += self._biases
         logits[list(banned)] = -torch.inf
         if self._temperature < GREEDY_BELOW:
             return int(logits.argmax())

@@ -18,10 +18,10 @@ from ...recall_norn import Source, recall_rows, reread
 from ...recall_transcript import Transcript, skimmed_spans
 from ...trace_norn import trace_memory
 from ..common.prompts import end_tokens
-from .events import Done, Event, NotFiniteError, Progress, Settings
+from .events import Done, Event, NotFiniteError, Progress, Scores, Settings
 from .pictures import Prompt
 from .reply import Reply
-from .sampling import Sampler
+from .sampling import Sampler, score_tokens
 from .snapshots import Snapshot, Snapshots, as_array, digest_of, snapshot_places
 
 CPU_PIECE, GPU_PIECE = 256, 1024  # tokens of a prompt read in one call
@@ -82,7 +82,7 @@ class Engine:
         if (
             prompt.skimmed is not None
             or spelling is None
-            or settings.reports_surprise
+            or settings.reads_every_token
             or not (settings.skim and settings.recall)
         ):
             return prompt
@@ -145,9 +145,9 @@ class Engine:
         self._keep_rows([row for row, job in enumerate(self.writing) if not job.cancelled])
 
     def _resume(self, job: Job) -> None:
-        """Skips to the best snapshot. The last token is always read, for its logits; a traced job reads them all."""
+        """Skips to the best snapshot. The last token is always read, for its logits."""
         found = (
-            None if job.settings.reports_surprise else self.snapshots.longest_prefix(job.key[:-1], job.settings.owner)
+            None if job.settings.reads_every_token else self.snapshots.longest_prefix(job.key[:-1], job.settings.owner)
         )
         if found and found.length > job.read:
             job.cache = found.cache.clone().to(self.model.device, self.model.dtype)
@@ -164,7 +164,10 @@ class Engine:
         end = min(grid, len(job.key), *(place for place in edges if place > job.read))
         cache, ids = job.cache or NornCache(), job.prompt.ids[job.read : end]
         job.cache = cache
-        logits = self._forward([ids], cache, [job], job.prompt.pixels_between(job.read, end), skims)
+        if job.settings.scores_prompt:
+            logits = self._score_piece(job, ids, cache)
+        else:
+            logits = self._forward([ids], cache, [job], job.prompt.pixels_between(job.read, end), skims)
         _check_finite(logits[0])  # before a snapshot of this state is kept
         self._read_ahead = self._read_ahead + len(ids) * self.piece // piece if self.writing else 0
         job.read = end
@@ -183,6 +186,14 @@ class Engine:
             self._caches.append(cache)
             self.writing.append(job)
         self.reading.remove(job)
+
+    def _score_piece(self, job: Job, ids: list[int], cache: NornCache) -> Tensor:
+        """Reads text as `_forward` does, and reports how likely the token after each of `ids` was."""
+        logits = self.model(torch.tensor([ids], device=self.model.device), cache=cache).logits
+        _check_finite(logits)
+        following = job.prompt.ids[job.read + 1 : job.read + 1 + len(ids)]
+        job.emit(Scores(score_tokens(logits[0], following, job.settings.logprobs or 0)))
+        return logits[:, -1].to(CPU, torch.float32)
 
     def _recall(self, job: Job, cache: NornCache) -> Tensor | None:
         """The logits after re-reading, if there is anything to re-read."""
@@ -228,8 +239,8 @@ class Engine:
 
     def _write(self, job: Job, logits: Tensor) -> bool:
         """Adds a token to the job's reply, and says whether that ended it."""
-        for part in job.reply.add(job.sampler.pick(logits, job.reply.tokens, job.reply.banned)):
-            job.emit(part)
+        for event in job.reply.write(logits, job.sampler):
+            job.emit(event)
         return job.reply.finish_reason is not None
 
     def _finish(self, job: Job) -> None:
@@ -239,6 +250,7 @@ class Engine:
                 parts=job.reply.parts,
                 prompt=job.prompt.ids,
                 tokens=job.reply.tokens,
+                reasoning_tokens=job.reply.reasoning_tokens,
                 cached_tokens=job.cached,
                 reading_seconds=job.first_token_at - job.submitted_at,
                 writing_seconds=perf_counter() - job.first_token_at,

@@ -10,7 +10,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from . import Access, ollama_api, openai_api, page
+from . import Access, ollama_api, openai_api, page, responses_api, unsupported_api
 from .connection import ImpatientProtocol
 from .errors import ApiError, respond_to_error
 from .guards import check_source, key_number
@@ -43,8 +43,8 @@ def make_app(service: Service, access: Access) -> FastAPI:
 
     app = FastAPI(lifespan=lifespan, dependencies=[Depends(guard)], openapi_url=None)
     app.state.service = service
-    for router in (openai_api.router, ollama_api.router, page.router):
-        app.include_router(router, dependencies=[Depends(identify)])
+    for api in (openai_api, responses_api, ollama_api, unsupported_api, page):
+        app.include_router(api.router, dependencies=[Depends(identify)])
     app.add_api_route("/", root, methods=["GET", "HEAD"])
     app.add_api_route("/health", health, methods=["GET", "HEAD"])
     app.add_api_route("/static/{name}", page.static_file)

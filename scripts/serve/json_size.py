@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..common.files import LARGEST_DOCUMENT
 from .errors import ApiError
 
 MAX_VALUES = 200_000
@@ -9,10 +10,17 @@ MAX_DEPTH = 80
 
 
 class JsonAllowance:
-    """What one request may still hold, in its body and in the tool arguments that the body has as strings."""
+    """What one request may still hold, in its body, in tool arguments that are strings there, and in files."""
 
     def __init__(self, token_ids: int = 0) -> None:
         self._limit, self._used = MAX_VALUES + token_ids, 0
+        self._characters = 0
+
+    def spend_on_file(self, text: str) -> None:
+        """A small file can unpack to a long text."""
+        self._characters += len(text)
+        if self._characters > LARGEST_DOCUMENT:
+            raise ApiError(413, f"the files hold more text than the limit of {LARGEST_DOCUMENT:,} characters", "body")
 
     def spend(self, text: bytes | bytearray) -> None:
         codes = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)

@@ -1,71 +1,75 @@
-"""Ollama's chat, generate, tags, show and version."""
+"""Ollama's chat, generate, tags, ps, show and version."""
 
 import json
-import sys
 from collections.abc import AsyncIterator, Callable
 from datetime import UTC, datetime
 from importlib.metadata import version
+from itertools import chain
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse, StreamingResponse
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator
 from transformers import PreTrainedTokenizerBase
 
 from ...contents_norn import public_donor
 from ...processing_norn import NornProcessor
 from ..engine.events import DEFAULT_MAX_TOKENS, Content, Done, Part, Progress, Reasoning, Settings, ToolCall, text_of
+from ..engine.grammar import ANY_OBJECT
 from ..engine.pictures import Prompt
+from . import logprobs
 from .errors import ApiError
-from .run import Admitted, Run
-from .schema import (
-    NO_FORMAT,
-    Effort,
-    GenerationBody,
-    Message,
-    Messages,
-    Pictures,
-    RepetitionPenalty,
-    Sampling,
-    Schema,
-    Tools,
-    encode_raw,
-    tool_schemas,
-    unsupported,
-)
+from .fields import Json, Schema, unsupported
+from .messages import Message, Messages, Pictures, Tools
+from .run import Admitted, Run, Step
+from .schema import Alternatives, Effort, GenerationBody, Length, RepetitionPenalty, Sampling, ToolUse, encode_raw
 from .service import Served, Service
 
 PROTOCOL_VERSION = "0.9.0"  # clients compare it with Ollama's releases; this one added `think`
+NEVER = "9999-01-01T00:00:00Z"
 
 router = APIRouter(prefix="/api")
-Json = dict[str, Any]
 
 
 def _as_effort(think: Any) -> Any:
     return ("high" if think else "none") if isinstance(think, bool) else think
 
 
+def _as_schema(format: Any) -> Any:
+    if isinstance(format, str) and format not in ("", "json"):
+        raise ValueError('give "json" or a JSON schema')
+    return ANY_OBJECT if format == "json" else format or None
+
+
 class Options(Sampling):
-    num_predict: Annotated[int, Field(ge=-2, lt=2**31)] = DEFAULT_MAX_TOKENS  # below 0: no limit but the server's
+    num_predict: Length = DEFAULT_MAX_TOKENS
     repeat_penalty: RepetitionPenalty | None = None
 
 
 class OllamaBody(GenerationBody):
+    format_field = "format"
+
     stream: bool = True
     options: Options = Options()
     think: Annotated[Effort, BeforeValidator(_as_effort)] = "high"
-    format: Annotated[Any, unsupported(NO_FORMAT)] = None
+    format: Annotated[Json | None, BeforeValidator(_as_schema)] = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+
+    def answer_schema(self) -> Json | None:
+        return self.format
 
     def effort(self) -> Effort:
         return self.think
 
-    def shared_settings(self) -> Json:
+    def common_settings(self) -> Json:
         options = self.options
         return {
             **options.sampling(),
-            **self.extensions(),
+            **super().common_settings(),
             "seed": None if options.seed == -1 else options.seed,
-            "max_tokens": options.num_predict if options.num_predict >= 0 else sys.maxsize,
+            "max_tokens": options.num_predict,
+            "logprobs": self.top_logprobs if self.logprobs else None,
             "repetition_penalty": options.repeat_penalty,
         }
 
@@ -78,7 +82,10 @@ class ChatBody(OllamaBody):
 
     def settings(self) -> Settings:
         continues = self.messages[-1].role == "assistant" and not self.messages[-1].tool_calls
-        return Settings(tools=tool_schemas(self.tools), continues=continues, **self.shared_settings())
+        return Settings(continues=continues, **self.common_settings())
+
+    def tool_use(self) -> ToolUse:
+        return ToolUse([tool.function for tool in self.tools])
 
     def conversation(self) -> list[Message]:
         return self.messages
@@ -96,7 +103,7 @@ class GenerateBody(OllamaBody):
     context: Annotated[Any, unsupported("use /api/chat, which does not read a conversation twice")] = None
 
     def settings(self) -> Settings:
-        return Settings(raw=self.raw, **self.shared_settings())
+        return Settings(raw=self.raw, **self.common_settings())
 
     def conversation(self) -> list[Message]:
         system = [Message.model_validate({"role": "system", "content": self.system})] if self.system else []
@@ -115,13 +122,15 @@ async def get_version() -> Json:
 
 @router.get("/tags")
 async def list_models(service: Served) -> Json:
-    model = service.model
-    names = {"name": service.name, "model": service.name}
-    return {
-        "models": [
-            names | _summary(service) | {"size": model.get_memory_footprint(), "digest": model.config.weights_id}
-        ]
-    }
+    return {"models": [_listing(service)]}
+
+
+@router.get("/ps")
+async def list_running(service: Served) -> Json:
+    tensors = chain(service.model.parameters(), service.model.buffers())
+    on_accelerator = sum(tensor.nbytes for tensor in tensors if tensor.device.type not in ("cpu", "meta"))
+    loaded = {"size_vram": on_accelerator, "expires_at": NEVER, "context_length": service.limits.max_prompt_tokens}
+    return {"models": [_listing(service) | loaded]}
 
 
 @router.post("/show")
@@ -140,7 +149,9 @@ async def show(run: Admitted, service: Served) -> Json:
     }
     optional = {"thinking": "<think>" in template, "vision": service.processor is not None}
     capabilities = ["completion", "tools", *(name for name, has in optional.items() if has)]
-    return _summary(service) | {"template": template, "model_info": info, "capabilities": capabilities}
+    parameters = f"num_ctx {service.limits.max_prompt_tokens}"  # where Continue looks for the context's length
+    described = {"template": template, "parameters": parameters, "model_info": info, "capabilities": capabilities}
+    return _summary(service) | described
 
 
 @router.post("/chat")
@@ -155,6 +166,11 @@ async def chat(run: Admitted) -> Response:
 async def generate(run: Admitted) -> Response:
     body = await run.parse(GenerateBody)
     return await _respond(run, body, not (body.prompt or body.images), lambda parts: _said(parts, "response"))
+
+
+def _listing(service: Service) -> Json:
+    weights = {"size": service.model.get_memory_footprint(), "digest": service.model.config.weights_id}
+    return {"name": service.name, "model": service.name} | _summary(service) | weights
 
 
 def _summary(service: Service) -> Json:
@@ -193,6 +209,12 @@ async def _respond(run: Run, body: OllamaBody, is_empty: bool, fields_of: Callab
             "done": False,
         }
 
+    def about(step: Step) -> Json:
+        scored = {"logprobs": entries} if (entries := logprobs.listed(run.service, step.scores)) else {}
+        if isinstance(step.event, Done):
+            return record([] if body.stream else step.event.parts) | scored | ending(step.event) | step.report
+        return record([step.event] if isinstance(step.event, Part) else []) | scored
+
     def ending(done: Done) -> Json:
         reading, writing = round(done.reading_seconds * 1e9), round(done.writing_seconds * 1e9)
         return {
@@ -204,21 +226,20 @@ async def _respond(run: Run, body: OllamaBody, is_empty: bool, fields_of: Callab
             "prompt_eval_duration": reading,
             "eval_count": len(done.tokens),
             "eval_duration": writing,
-            **run.report,
         }
 
     if is_empty:  # an empty request asks Ollama to load the model
         return JSONResponse(record([]) | {"done": True, "done_reason": "load"})
     await run.start(body)
     if not body.stream:
-        done = await run.result()
-        return JSONResponse(record(done.parts) | ending(done))
+        (end,) = await run.results()
+        return JSONResponse(about(end))
 
     async def lines() -> AsyncIterator[str]:
         try:
-            async for event in run:
-                if not isinstance(event, Progress):
-                    yield json.dumps(record([]) | ending(event) if isinstance(event, Done) else record([event])) + "\n"
+            async for step in run:
+                if not isinstance(step.event, Progress):
+                    yield json.dumps(about(step)) + "\n"
         except ApiError as error:
             yield json.dumps(error.body(run.request)) + "\n"
 

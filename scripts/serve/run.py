@@ -1,19 +1,21 @@
-"""One request, from its first byte to its last: its place, its body, its job and its events."""
+"""One request, from its first byte to its last: its place, its body, its jobs and its events."""
 
 import asyncio
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable
 from functools import partial
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from fastapi import Depends, Request
 from starlette.requests import ClientDisconnect
 
-from ..engine.events import Done, Event
+from ..engine.events import Content, Done, Event, Part, Progress, Reasoning, Score, Scores, ToolCall
 from ..engine.scheduler import Job
 from . import MB
 from .errors import ApiError, model_failure
-from .schema import Body, GenerationBody, parse_body
-from .service import Served, Service
+from .fields import Body, Json, parse_body
+from .schema import GenerationBody
+from .service import Choice, Served, Service
 
 T = TypeVar("T")
 
@@ -23,17 +25,29 @@ BODIES_AT_ONCE = 16  # of the largest size, that may be arriving together
 TIMEOUTS_PER_UPLOAD = 10  # so that a trickle cannot hold a place for ever
 
 
+class Step(NamedTuple):
+    choice: int
+    event: Progress | Part | Done
+    scores: list[Score]  # of the tokens since this choice's last part
+    report: Json  # with Done, what Norn adds to a response
+
+    @property
+    def done(self) -> Done:
+        assert isinstance(self.event, Done)
+        return self.event
+
+
 class Run:
-    """Iterating gives the request's events, up to and including Done."""
+    """Iterating gives the steps of the request's choices, until each is Done."""
 
     def __init__(self, service: Service, request: Request) -> None:
         self.service, self.request = service, request
         self.arriving = 0  # bytes of the body that are held unparsed
-        self.report: dict[str, Any] = {}  # what the response adds at its end, known with Done
-        self._events: asyncio.Queue[Event | Exception] = asyncio.Queue()
+        self.choices: list[Choice] = []
+        self._events: asyncio.Queue[tuple[int, Event] | ApiError] = asyncio.Queue()
         self._threads = service.small_request_threads
         self._watcher: asyncio.Task | None = None
-        self._job: Job | None = None
+        self._unsent: deque[Job] = deque()
 
     async def parse(self, schema: type[Body]) -> Body:
         """Takes JSON whatever the Content-Type says, since Ollama's users send none."""
@@ -52,7 +66,7 @@ class Run:
         self._watcher = asyncio.create_task(self._stop_when_client_leaves())
         if len(body) > SMALL_BODY:
             self._threads = self.service.large_request_threads
-        parsed = await self._in_thread(parse, body)
+        parsed = await self.in_thread(parse, body)
         self.arriving = 0
         return parsed
 
@@ -60,40 +74,60 @@ class Run:
         """Refuses, if at all, before any byte of the response is sent."""
         loop, events = asyncio.get_running_loop(), self._events
 
-        def emit(event: Event | Exception) -> None:
-            loop.call_soon_threadsafe(
-                events.put_nowait, model_failure(event) if isinstance(event, Exception) else event
-            )
+        def emit(choice: int, event: Event | Exception) -> None:
+            told = model_failure(event) if isinstance(event, Exception) else (choice, event)
+            loop.call_soon_threadsafe(events.put_nowait, told)
 
-        self._body = body
-        self._job = await self._in_thread(self.service.make_job, body, self.request.state.owner, emit)
-        self.service.worker.submit(self._job)
+        self.choices = await self.in_thread(self.service.make_choices, body, self.request.state.owner, emit)
+        self._unsent = deque(choice.job for choice in self.choices)
+        self._submit(self.service.limits.max_batch)
 
-    async def __aiter__(self) -> AsyncIterator[Event]:
-        event, patience = None, self.service.limits.max_wait_seconds
-        while not isinstance(event, Done):
+    async def __aiter__(self) -> AsyncIterator[Step]:
+        left, patience = len(self.choices), self.service.limits.max_wait_seconds
+        deadline: float | None = patience
+        scores: defaultdict[int, list[Score]] = defaultdict(list)
+        while left:
             try:
-                async with asyncio.timeout(patience if event is None else None):
-                    event = await self._events.get()
+                async with asyncio.timeout(deadline):
+                    told, deadline = await self._events.get(), None
             except TimeoutError:
                 raise ApiError(429, f"the server was busy for {patience:g} seconds; try again later") from None
-            if isinstance(event, Exception):
-                raise event
-            if isinstance(event, Done):
-                report = partial(self.service.report, self._body, event)
-                self.report = await self._in_thread(report) if self._body.memory or event.sources else report()
-            yield event
+            match told:
+                case ApiError():
+                    raise told
+                case index, Scores(more):
+                    scores[index] += more
+                case index, Progress() as progress:
+                    yield Step(index, progress, [], {})
+                case index, Done() as done:
+                    left, body = left - 1, self.choices[index].body
+                    self._submit(1)
+                    report = partial(self.service.report, body, done)
+                    extras = await self.in_thread(report) if body.memory or done.sources else report()
+                    yield Step(index, done, scores.pop(index, []), extras)
+                case index, Reasoning() | Content() | ToolCall() as part:
+                    yield Step(index, part, scores.pop(index, []), {})
 
-    async def result(self) -> Done:
-        (done,) = [event async for event in self if isinstance(event, Done)]
-        return done
+    async def results(self) -> list[Step]:
+        """Each choice's last step, with all of its scores."""
+        scores: defaultdict[int, list[Score]] = defaultdict(list)
+        ends = {}
+        async for step in self:
+            scores[step.choice] += step.scores
+            ends[step.choice] = step
+        return [ends[index]._replace(scores=scores[index]) for index in sorted(ends)]
 
     def close(self) -> None:
         if self._watcher:
             self._watcher.cancel()
-        if self._job:
-            self._job.cancelled = True
-        self._watcher = self._job = None
+        for choice in self.choices:
+            choice.job.cancelled = True
+        self._watcher, self.choices, self._unsent = None, [], deque()
+
+    def _submit(self, count: int) -> None:
+        """At most a batch of one request's jobs is with the engine, so that other requests get their turn."""
+        for _ in range(min(count, len(self._unsent))):
+            self.service.worker.submit(self._unsent.popleft())
 
     async def _receive(self, largest: float) -> bytearray:
         limits, body, chunks = self.service.limits, bytearray(), self.request.stream()
@@ -114,7 +148,7 @@ class Run:
             pass
         self._events.put_nowait(ApiError(*CLIENT_LEFT))
 
-    async def _in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
+    async def in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
         def unless_client_left() -> T:  # while it waited for a thread
             if self._watcher is None or self._watcher.done():
                 raise ApiError(*CLIENT_LEFT)

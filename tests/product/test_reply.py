@@ -87,20 +87,6 @@ def test_a_turn_cannot_end_in_a_thought_or_just_after_it(tokenizer, thought):
     assert said(write(tokenizer, thought, after_thought=f"{END} {END}Yes."))[1] == "Yes."
 
 
-def test_a_required_call_is_opened_for_the_model(tokenizer):
-    opening = '<tool_call>\n{"name": "add", "arguments":'
-    overridden = "x" * len(tokenizer.encode(opening))
-    reply = write(tokenizer, overridden + ' {"a": 2}}</tool_call>', tools=[TOOL], must_call="add")
-    assert said(reply) == ("", "", [("add", {"a": 2})])
-
-
-def test_a_required_call_waits_for_the_thought():
-    tokenizer = tiny.tokenizer()
-    tokenizer.add_tokens(TAGS)
-    reply = write(tokenizer, f"<think>Hm.</think>{CALL}", tools=[TOOL], must_call=True)
-    assert said(reply) == ("Hm.", "", [("add", {"a": 1, "b": "é"})])
-
-
 def test_a_stop_string_does_not_end_a_thought(tokenizer):
     assert said(write(tokenizer, "<think>a.b</think>c.d", stop=(".",))) == ("a.b", "c", [])
 

@@ -14,6 +14,9 @@ TYPED = {"function": {"name": "f", "parameters": {"properties": {"a": {"anyOf": 
 HISTORY = [{"role": "system", "content": "S"}, user(PARTS), CALLED, {"role": "tool", "content": "2"}]
 SAMPLING = {"temperature": 1, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "seed": 1, "stop": ["b"], "presence_penalty": 1}
 SHARED = {"stream": False, "memory": False, "thinking_budget": 2, "surprise_threshold": 0.5}
+FILE = {"type": "file", "file": {"filename": "a.txt", "file_data": "aGk="}}
+SCHEMA = {"properties": {"a": {"$ref": "#/$defs/a"}}, "required": ["a"], "$defs": {"a": {"format": "date"}}}
+STRICT = {"name": "f", "parameters": SCHEMA, "strict": True}
 CHAT = "/v1/chat/completions"
 GOOD = [
     (
@@ -44,6 +47,26 @@ GOOD = [
         {"prompt": "Hi", "system": "S", "raw": False, "images": [], "options": {"num_predict": 2}, **SHARED},
     ),
     ("/api/show", {"model": "tiny"}),
+    (CHAT, {"messages": [user([FILE, *PARTS])], "n": 2, "logprobs": True, "top_logprobs": 2, "logit_bias": {"7": 1}}),
+    (CHAT, {"messages": [user("Hi")], "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}),
+    (CHAT, {"messages": [user("Hi")], "tools": [{"function": STRICT}], "response_format": {"type": "json_object"}}),
+    ("/v1/completions", {"prompt": ["Hi", [5]], "echo": True, "logprobs": 1, "max_tokens": 0, "stream": True}),
+    ("/api/generate", {"prompt": "Hi", "format": SCHEMA, "logprobs": True, "top_logprobs": 1}),
+    (
+        "/v1/responses",
+        {
+            "instructions": "S",
+            "input": [
+                user([{"type": "input_file", **FILE["file"]}, {"type": "input_text", "text": "Hi"}]),
+                {"type": "function_call", "name": "f", "arguments": "{}"},
+                {"type": "function_call_output", "output": "2"},
+            ],
+            "tools": [STRICT],
+            "tool_choice": {"type": "function", "name": "f"},
+            "text": {"format": {"type": "json_schema", "schema": SCHEMA}},
+            **SHARED,
+        },
+    ),
 ]
 ODD = [
     *(
@@ -124,7 +147,8 @@ def check_random_requests(server, draw, count):
     def send(request):
         response = server.http.post(request[0], content=request[1])
         assert response.status_code in (200, 400, 413), (request, response.text)
-        assert ('"error"' in response.text) == (response.status_code != 200), (request, response.text)
+        failed = '"error"' in response.text.replace('"error":null', "").replace('"error": null', "")
+        assert failed == (response.status_code != 200), (request, response.text)
         return response.status_code
 
     alone = bystander()

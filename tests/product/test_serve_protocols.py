@@ -179,8 +179,8 @@ def test_each_client_reads_its_own_kind_of_error(server):
     with pytest.raises(openai.BadRequestError) as refused:
         chat(server, temperature=3)
     assert (refused.value.param, refused.value.type) == ("temperature", "invalid_request_error")
-    with pytest.raises(ollama.ResponseError, match=r"^format: constrained") as failed:
-        server.ollama.chat("tiny", HELLO, format="json")
+    with pytest.raises(ollama.ResponseError, match=r"^format: the schema cannot") as failed:
+        server.ollama.chat("tiny", HELLO, format={"type": "nothing"})
     assert failed.value.status_code == 400
 
 
