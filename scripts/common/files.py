@@ -22,6 +22,7 @@ STANDARD_INPUT = Path("-")
 HIDDEN = (".", "~$")  # the second starts the file with which Office marks a document as open
 PDF_HEADER = b"%PDF-"
 LARGEST_DOCUMENT = 32 * 10**6  # bytes of text; about eight times what the default archive holds
+STRAY_SHARE = 0.02  # of a text may be NULs, which logs and fixed-width exports leave
 SEAL = re.compile(rb"\n<!-- written by Norn: ([0-9a-f ]*) -->\n")
 
 
@@ -96,7 +97,10 @@ def encoding_of(name: str, data: bytes, whole: bool = True) -> str:
 
 def is_binary(name: str, head: bytes) -> bool:
     """Neither text nor a format that Norn reads, to judge by its first bytes."""
-    return not _format(name, head) and "\0" in head.decode(json.detect_encoding(head), "ignore")
+    if _format(name, head) or b"\0" not in head:
+        return False
+    text = head.decode(json.detect_encoding(head), "replace")
+    return "\0" in text and text.count("\0") + text.count("\ufffd") > STRAY_SHARE * len(text)
 
 
 def _is_mostly_utf8(data: bytes) -> bool:
@@ -116,7 +120,7 @@ def _size_limit(name: str, head: bytes) -> int:
 def _decoded(name: str, data: bytes) -> str:
     if is_binary(name, data):
         raise ValueError(f"{name} is not text (it has NUL bytes), nor a PDF, Office, EPUB or HTML file")
-    return io.TextIOWrapper(io.BytesIO(data), encoding=encoding_of(name, data)).read()
+    return io.TextIOWrapper(io.BytesIO(data), encoding=encoding_of(name, data)).read().replace("\0", "")
 
 
 def _sections(name: str, data: bytes, suffix: str) -> list[formats.Section]:

@@ -34,11 +34,18 @@ class UnreadableError(ValueError):
 
 
 def web_page(html: str) -> list[Section]:
-    from inscriptis import get_text
     from inscriptis.css_profiles import CSS_PROFILES
+    from inscriptis.html_engine import Inscriptis
     from inscriptis.model.config import ParserConfig
+    from lxml.etree import HTMLParser, fromstring
 
-    text = get_text(html, ParserConfig(css=CSS_PROFILES["strict"]))  # as a browser spaces words
+    # Without huge_tree, it stops at a large embedded picture, or after 256 tags that were never closed.
+    parser = HTMLParser(encoding="utf-8", huge_tree=True, remove_pis=True)
+    tree = fromstring(html.encode(), parser)
+    if parser.error_log.filter_from_fatals():
+        raise UnreadableError("is damaged: its HTML cannot be read to the end")
+    spacing = ParserConfig(css=CSS_PROFILES["strict"])  # as a browser spaces words
+    text = "" if tree is None else Inscriptis(tree, spacing).get_text()
     text = re.sub(r"(?<=\S) {3,}", "  ", text)  # tables are padded to line up
     return [Section(None, re.sub(r"\n\s*\n", "\n\n", text))]
 

@@ -14,14 +14,19 @@ from unittest.mock import Mock
 import pytest
 import serving
 import tiny
+import tiny_vision
 from documents import pdf, word, workbook
+from PIL import Image
 from serving import script
 from typer.testing import CliRunner
 
 from norn.scripts.chat.remote import RemoteConversation, ServerError
 from norn.scripts.chat.session import Session, typed_paths
 from norn.scripts.cli import app
+from norn.scripts.common.files import Document
+from norn.scripts.engine import pictures
 from norn.scripts.engine.events import Settings
+from norn.scripts.engine.scheduler import Engine
 from norn.scripts.serve import Access
 
 FACT, QUESTION = "The ferry to Orlop leaves at 7315.", "When does the ferry to Orlop leave?"
@@ -82,6 +87,28 @@ def test_a_server_gives_the_answers_sources_and_notes_that_a_folder_gives(folder
     assert "times.pdf, page 1: Crow 39 slept.\n" in local.stderr  # that source runs on into the next page
     assert "cut at 4 tokens" in local.stderr and "docs: 2 files to read." in local.stderr
     assert FACT not in chat(served.url, *options, "--prompt", QUESTION, "--no-recall").stderr
+
+
+def test_a_server_does_not_read_the_files_again_for_a_later_question(served, monkeypatch):
+    read, forward = [], Engine._forward
+    monkeypatch.setattr(
+        Engine, "_forward", lambda engine, rows, *rest: read.extend(rows[0]) or forward(engine, rows, *rest)
+    )
+    conversation, settings = RemoteConversation(served.url, None), Settings(max_tokens=2, skim=False, recall=False)
+    conversation.attach(Document("crows.txt", FILLER * 10))
+    list(conversation.ask("One?", settings))
+    first = len(read)
+    list(conversation.ask("Two?", settings))
+    assert len(read) - first < first / 5
+
+
+def test_a_server_is_shown_pictures(monkeypatch):
+    Image.new("RGB", (30, 20), "red").save("red.jpg")
+    with serving.running(model=tiny_vision.model(), processor=tiny_vision.processor()) as seeing:
+        shown, encode = [], pictures.open_picture
+        monkeypatch.setattr(pictures, "open_picture", lambda data, name: shown.append(data) or encode(data, name))
+        assert "seen already" in chat(seeing.url, "--image", "red.jpg", "red.jpg", "--prompt", "What?").stderr
+    assert shown == [Path("red.jpg").read_bytes()]
 
 
 def test_a_state_keeps_the_pages_and_sheets(folder):

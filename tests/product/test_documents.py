@@ -55,6 +55,14 @@ def test_every_format_gives_its_text_and_the_place_of_it(name):
     assert not any(markup in document.text for markup in ("<a", "<p", "p{}", "x<y", formats.SLIDE_BREAK))
 
 
+def test_a_web_page_is_read_to_its_end_or_refused():
+    for start in ("<font>a<br>" * 400, f'<img src="data:{"A" * 11 * 10**6}">', '<?xml version="1.0"?><!-- a -->'):
+        assert parse_document("a.html", f"{start}<p>{FACT}".encode()).text.endswith(FACT)
+    assert parse_document("a.html", b" <!-- nothing --> ").text == ""
+    with pytest.raises(ValueError, match=r"a\.html is damaged"):
+        parse_document("a.html", b"<div>a" * 3000)
+
+
 def test_cells_are_read_as_they_stand():
     text = parse_document("a.xlsx", workbook(Sheet=[["007", 1234567.89, None, "NA"]])).text
     assert "| 007 | 1234567.89 |  | NA |" in text
@@ -67,6 +75,10 @@ def test_cells_are_read_as_they_stand():
 )
 def test_text_reads_the_same_however_windows_saved_it(text, encoding, newline):
     assert parse_document("a.txt", text.replace("\n", newline).encode(encoding)).text == text
+
+
+def test_a_stray_nul_does_not_make_a_log_binary():
+    assert parse_document("a.log", f"{FACT}\0\n{FACT}\n{FACT}".encode()).text == f"{FACT}\n{FACT}\n{FACT}"
 
 
 def test_the_start_of_a_file_may_end_inside_a_character():
