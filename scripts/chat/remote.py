@@ -52,7 +52,8 @@ class RemoteConversation(Dialogue):
             "chat_template_kwargs": {"enable_thinking": self.think},
             **{name: value for name, value in chosen.items() if value is not None},
         }
-        answer, finish_reason, fields = "", None, {}
+        answer, finish_reason = "", None
+        fields: dict[str, Any] = {}  # the latest of each, over all chunks
         with self._request("/v1/chat/completions", body) as response:
             for line in map(bytes.decode, response):
                 match line.split(maxsplit=5):

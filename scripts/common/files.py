@@ -37,7 +37,8 @@ class Document(NamedTuple):
     @property
     def heading(self) -> str:
         """Stands above it in a prompt that holds several documents."""
-        return f"File: {self.title or Path(self.name).name}\n\n"
+        title = (self.title or Path(self.name).name).encode(errors="replace").decode()  # a name need not be UTF-8
+        return f"File: {title}\n\n"
 
     def label_at(self, offset: int) -> str | None:
         return next((label for start, label in reversed(self.labels) if start <= offset), None)

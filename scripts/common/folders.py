@@ -1,8 +1,10 @@
 """Reads the documents in a folder, and counts what it leaves out."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -61,7 +63,11 @@ def _entries(folder: Path, rules: Rules) -> Iterator[tuple[Path, str | None]]:
 def _rules_of(folder: Path) -> Rules:
     if not (file := folder / ".gitignore").is_file():
         return []
-    return [(folder, GitIgnoreSpec.from_lines(file.read_text("utf-8-sig", "replace").splitlines()))]
+    spec = GitIgnoreSpec([])
+    for line in file.read_text("utf-8-sig", "replace").splitlines():
+        with suppress(ValueError, re.error):  # git passes over a pattern that it cannot read
+            spec += GitIgnoreSpec.from_lines([line])
+    return [(folder, spec)]
 
 
 def _rules_above(root: Path) -> Rules:

@@ -194,6 +194,7 @@ def test_what_is_ignored_is_what_git_ignores(tmp_path, seed):
     rng = random.Random(seed)
     places, names = ["", "a/", "a/b/", "b/", "a/b/a/"], ["x.log", "y.log", "z.txt"]
     patterns = ["*.log", "!y.log", "b/", "/z.txt", "b/*.txt", "!b/", "**/a/x.*", "# z.txt", "b/**", "!*.txt", "[x"]
+    patterns += ["b\\", "!", "[z-a]"]  # git passes over what it cannot read
     make(tmp_path, {place + name: "text" for place in places for name in names})
     make(tmp_path, {f"{place}.gitignore": "\r\n".join(rng.sample(patterns, 3)) for place in places[:3]})
     subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
@@ -201,6 +202,11 @@ def test_what_is_ignored_is_what_git_ignores(tmp_path, seed):
         listing = ["git", "ls-files", "--others", "--exclude-per-directory=.gitignore"]
         kept = {name for name in subprocess.check_output(listing, cwd=root, text=True).split() if ".git" not in name}
         assert {document.title for document in read_folder(root).documents} == kept
+
+
+def test_a_name_that_is_not_utf8_gives_a_heading_that_is(tmp_path):
+    make(tmp_path, {os.fsdecode(b"caf\xe9.txt"): "A"})
+    assert read_folder(tmp_path).documents[0].heading.encode() == b"File: caf?.txt\n\n"
 
 
 def test_a_folder_that_was_named_is_read_even_if_its_repository_ignores_it(tmp_path):
