@@ -24,6 +24,7 @@ EXTRAS = {
     "peft": "train",
     "psutil": "eval",
     "pydantic": "serve",
+    "ray": "replicas",
     "reasoning_gym": "eval",
     "starlette": "serve",
     "triton": "kernels",

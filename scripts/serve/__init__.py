@@ -1,14 +1,20 @@
 """`norn serve`: a chat page and the OpenAI and Ollama APIs over one model."""
 
+import os
 import socket
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ..common.arguments import Device, Dtype, FourBit, Model
+
+if TYPE_CHECKING:
+    from .service import Service
 
 MB = 10**6
 
@@ -64,6 +70,10 @@ def serve(
         float, typer.Option(min=1, help="For a client that has stopped sending or reading.")
     ] = Limits.timeout_seconds,
     snapshot_mb: Annotated[float, typer.Option(min=0, help="RAM for states to resume from.")] = Limits.snapshot_mb,
+    replicas: Annotated[int | None, typer.Option(min=1, help="Run this many copies of the model on Ray Serve.")] = None,
+    ray_address: Annotated[
+        str | None, typer.Option(help="The Ray cluster for them.", show_default="a Ray of its own, on loopback")
+    ] = None,
     device: Device = "auto",
     dtype: Dtype = "auto",
     four_bit: FourBit = False,
@@ -74,10 +84,8 @@ def serve(
     access = Access(keys, tuple(origins or ()), ip_address(listener.getsockname()[0]).is_loopback)
     if not (access.loopback or keys):
         raise ValueError(f"other machines can reach --host {host}, so it needs a key: set NORN_API_KEY or --api-key")
-
-    from ..common.loading import load_norn, load_processor, load_tokenizer
-    from .app import make_server
-    from .service import Service
+    if ray_address and replicas is None:
+        raise ValueError("--ray-address needs --replicas")
 
     limits = Limits(
         max_batch,
@@ -90,12 +98,31 @@ def serve(
         max_wait_seconds,
         timeout_seconds,
     )
-    name = Path(model).resolve().name if Path(model).exists() else model
+    is_local = Path(model).exists()
+    name = Path(model).resolve().name if is_local else model
+    load = partial(_load_service, os.path.abspath(model) if is_local else model, name, limits, device, dtype, four_bit)
+    address, port = f"[{host}]" if ":" in host else host, listener.getsockname()[1]
+    with ExitStack() as stack:
+        if replicas is None:
+            from .app import make_server
+
+            server = make_server(load(), access)
+        else:
+            from .gateway import make_gateway
+            from .replicas import running_replicas
+
+            app_name = f"norn-{socket.gethostname()}-{port}"
+            started = running_replicas(replicas, load, access, limits, app_name, on_gpu=device != "cpu", at=ray_address)
+            server = make_gateway(stack.enter_context(started), replicas, access, limits)
+        typer.echo(f"Serving {name} at http://{address}:{port}", err=True)
+        server.run([listener])
+
+
+def _load_service(model: str, name: str, limits: Limits, device: str, dtype: str, four_bit: bool) -> "Service":
+    """Runs in this process, or in each replica."""
+    from ..common.loading import load_norn, load_processor, load_tokenizer
+    from .service import Service
+
     processor = load_processor(model)
-    service = Service(
-        load_norn(model, device, dtype, four_bit, only_generates=True), load_tokenizer(model), name, limits, processor
-    )
-    server = make_server(service, access)
-    address = f"[{host}]" if ":" in host else host
-    typer.echo(f"Serving {name} at http://{address}:{listener.getsockname()[1]}", err=True)
-    server.run([listener])
+    norn = load_norn(model, device, dtype, four_bit, only_generates=True)
+    return Service(norn, load_tokenizer(model), name, limits, processor)

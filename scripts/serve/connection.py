@@ -1,13 +1,33 @@
-"""Closes a connection whose client has stopped sending its request's head, or reading its reply."""
+"""The HTTP server. It closes a connection whose client has stopped sending its request's head, or reading its reply."""
 
 import asyncio
 import socket
+from functools import partial
 from typing import Any
 
+import uvicorn
+from fastapi import FastAPI
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from . import Limits
+
+SHUTDOWN_SECONDS = 3  # that running replies get after Ctrl-C
+SPARE_CONNECTIONS = 800  # beside those of the requests that run or wait
 CHECKS = 4  # in a row that must find no progress
 SEND_BUFFER = 2**16  # bytes; the system's own would take megabytes of a stream that nobody reads
+
+
+def server_for(app: FastAPI, limits: Limits, replicas: int = 1) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app,
+        loop="asyncio",
+        http=partial(ImpatientProtocol, timeout=limits.timeout_seconds),  # type: ignore[arg-type]
+        ws="none",
+        limit_concurrency=replicas * (limits.max_batch + limits.max_queue) + SPARE_CONNECTIONS,
+        log_level="warning",
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+    )
+    return uvicorn.Server(config)
 
 
 class ImpatientProtocol(H11Protocol):

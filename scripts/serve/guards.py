@@ -4,17 +4,33 @@ import secrets
 import socket
 from contextlib import suppress
 from ipaddress import ip_address
+from typing import Any
 from urllib.parse import urlsplit
 
-from fastapi import Request
+from fastapi import Depends, FastAPI, Request
+from fastapi.middleware.cors import CORSMiddleware
+from starlette.exceptions import HTTPException
 
 from . import Access
-from .errors import ApiError
+from .errors import ApiError, respond_to_error
 
 LOCAL_DOMAINS = (".localhost", ".local", ".internal")  # that nobody can register; Docker's host has a name in the last
 
 
-def check_source(request: Request, access: Access) -> None:
+def guarded_app(access: Access, **options: Any) -> FastAPI:
+    """An app with no routes yet, which checks where each request comes from and words its refusals."""
+
+    async def guard(request: Request) -> None:
+        _check_source(request, access)
+
+    app = FastAPI(dependencies=[Depends(guard)], openapi_url=None, **options)
+    app.add_exception_handler(ApiError, respond_to_error)
+    app.add_exception_handler(HTTPException, respond_to_error)
+    app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
+    return app
+
+
+def _check_source(request: Request, access: Access) -> None:
     """A web page can reach loopback through the browser: under its own Origin, or under a name it has rebound."""
     host, origin = request.headers.get("host", ""), request.headers.get("origin")
     if access.loopback and not _is_local(host):

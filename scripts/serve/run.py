@@ -7,22 +7,17 @@ from functools import partial
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from fastapi import Depends, Request
-from starlette.requests import ClientDisconnect
 
 from ..engine.events import Content, Done, Event, Part, Progress, Reasoning, Score, Scores, ToolCall
 from ..engine.scheduler import Job
 from . import MB
+from .body import CLIENT_LEFT, SMALL_BODY, client_leaves, receive_body
 from .errors import ApiError, model_failure
 from .fields import Body, Json, parse_body
 from .schema import GenerationBody
 from .service import Choice, Served, Service
 
 T = TypeVar("T")
-
-CLIENT_LEFT = 499, "the client left"
-SMALL_BODY = 2**16  # bytes
-BODIES_AT_ONCE = 16  # of the largest size, that may be arriving together
-TIMEOUTS_PER_UPLOAD = 10  # so that a trickle cannot hold a place for ever
 
 
 class Step(NamedTuple):
@@ -57,12 +52,7 @@ class Run:
         )
 
     async def take_body(self, parse: Callable[[bytearray], T], largest: float) -> T:
-        try:
-            body = await self._receive(largest)
-        except ClientDisconnect:
-            raise ApiError(*CLIENT_LEFT) from None
-        except TimeoutError:
-            raise ApiError(408, "the request body did not arrive in time") from None
+        body = await receive_body(self.request, self.service.limits, largest, self._hold)
         self._watcher = asyncio.create_task(self._stop_when_client_leaves())
         if len(body) > SMALL_BODY:
             self._threads = self.service.large_request_threads
@@ -129,23 +119,12 @@ class Run:
         for _ in range(min(count, len(self._unsent))):
             self.service.worker.submit(self._unsent.popleft())
 
-    async def _receive(self, largest: float) -> bytearray:
-        limits, body, chunks = self.service.limits, bytearray(), self.request.stream()
-        declared = int(self.request.headers.get("content-length", 0))
-        async with asyncio.timeout(limits.timeout_seconds * TIMEOUTS_PER_UPLOAD):
-            while max(declared, len(body)) <= largest:
-                if len(body) > SMALL_BODY and sum(run.arriving for run in self.service.runs) > BODIES_AT_ONCE * largest:
-                    raise ApiError(429, "the server is busy with other large requests; try again shortly")
-                async with asyncio.timeout(limits.timeout_seconds):
-                    if not (chunk := await anext(chunks, b"")):
-                        return body
-                body += chunk
-                self.arriving = len(body)
-        raise ApiError(413, f"the request body is over the limit of {largest / MB:g} MB")
+    def _hold(self, size: int) -> int:
+        self.arriving = size
+        return sum(run.arriving for run in self.service.runs)
 
     async def _stop_when_client_leaves(self) -> None:
-        while (await self.request.receive())["type"] != "http.disconnect":
-            pass
+        await client_leaves(self.request)
         self._events.put_nowait(ApiError(*CLIENT_LEFT))
 
     async def in_thread(self, work: Callable[..., T], *arguments: Any) -> T:

@@ -3,6 +3,8 @@
 import { locate } from "./prompt.js";
 
 const BLOCK = 4000; // characters; the browser lays out only the blocks in sight, so a long book opens at once
+// A long line of words that runs on into the next. Joined, prose fits a pane of any width; code and tables stay.
+const HARD_WRAP = /^(?=.{50,100}$)((?:[^\s=|{}[\]<>]+ {1,2}){7,}[^\s=|{}[\]<>]+)\n(?=[\p{L}\p{Pi}"'(])/gmu;
 let opener; // the button that opened the viewer
 
 export const $ = (selector) => document.querySelector(selector);
@@ -82,6 +84,7 @@ export function closeDocument() {
 }
 
 function* blocks({ text, sections = [{ start: 0 }] }, start, end) {
+  text = text.replace(HARD_WRAP, "$1 ");
   for (const [number, section] of sections.entries()) {
     if (section.label) yield element("h3", {}, section.label);
     const last = sections[number + 1]?.start ?? text.length;
