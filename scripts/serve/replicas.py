@@ -1,6 +1,7 @@
 """Runs the app as Ray Serve replicas, on a Ray of its own or on a cluster."""
 
 import asyncio
+import logging
 import math
 import os
 import secrets
@@ -87,6 +88,7 @@ def running_replicas(
     from ray import serve
     from ray.serve.config import RequestRouterConfig
 
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
     quiet = {"enable_access_log": False}
     with ExitStack() as stack:
         if at is None:

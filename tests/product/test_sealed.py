@@ -14,7 +14,7 @@ SEALED = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up 
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's network namespaces")
-@pytest.mark.parametrize("name", ["page", "replicas"])
+@pytest.mark.parametrize("name", ["page", "replicas", "training"])
 def test_with_only_loopback(name, tmp_path):
     checks = Path(__file__).parents[1] / "sealed" / f"check_{name}.py"
     subprocess.run([*SEALED, sys.executable, "-m", "pytest", checks, "--basetemp", tmp_path / "inside"], check=True)

@@ -1,16 +1,13 @@
 import json
-import os
 import resource
 import shutil
 import signal
-import socket
-import subprocess
-import sys
 
 import pytest
 import tiny
 import torch
 from safetensors.torch import load_file
+from training import LINE, chat, command, norn, weights, write_inputs
 from typer.testing import CliRunner
 
 from norn.scripts.cli import app
@@ -21,41 +18,10 @@ from norn.scripts.convert.fit.calibration import build_calibration
 from norn.scripts.train import run as training_run
 from norn.scripts.train.sequences import PackedSequences, chat_documents, text_document
 
-CPU = ["--device", "cpu", "--dtype", "float32"]
-LINE = "Élodie rang bell {}. Nobody came, so she waited.\n"
-
-
-def norn(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-
-
-def weights(folder):
-    return load_file(folder / "model.safetensors")
-
-
-def chat(number):
-    return [{"role": "user", "content": f"Who rang {number}?"}, {"role": "assistant", "content": "Élodie did."}]
-
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory, tiny_donor_folder):
-    folder = tmp_path_factory.mktemp("training")
-    (folder / "story.txt").write_text("".join(map(LINE.format, range(99))), encoding="utf-8")
-    (folder / "chats.jsonl").write_text("".join(json.dumps({"messages": chat(n)}) + "\n" for n in range(24)))
-    (folder / "config.json").write_text(json.dumps(tiny.BACKBONE | tiny.CACHE | tiny.MEMORY))
-    sizes = ["--window", "16", "--slots", "8", "--calibration-tokens", "300"]
-    norn("convert", tiny_donor_folder, folder / "converted", *sizes, "--text", folder / "story.txt")
-    return folder
-
-
-def command(kind, files, out, *more):
-    start = {
-        "pretrain": [files / "config.json", "--data", files / "story.txt", "--tokenizer", files / "converted"],
-        "distill": [files / "converted", "--data", files / "story.txt"],
-        "finetune": [files / "converted", "--data", files / "chats.jsonl", "--rehearse", files / "story.txt"],
-    }[kind]
-    sizes = ["--length", "100", "--segment", "40", "--batch", "2", "--steps", "6", "--save-every", "2"]
-    return ["train", kind, start[0], out, *start[1:], *sizes, *CPU, *more]
+    return write_inputs(tmp_path_factory.mktemp("training"), tiny_donor_folder)
 
 
 @torch.no_grad()
@@ -165,17 +131,10 @@ def test_a_checkpoint_that_cannot_be_written_is_named(files, tmp_path):
         signal.signal(signal.SIGXFSZ, handler)
 
 
-def test_accumulating_and_two_processes_match_one(files, tmp_path):
+def test_accumulating_matches_one_pass(files, tmp_path):
     norn(*command("pretrain", files, tmp_path / "one"))
     norn(*command("pretrain", files, tmp_path / "accumulated", "--accumulate", "2"))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"]
-    launch += ["--main_process_ip", "127.0.0.1", "--main_process_port", port, "-m", "norn.scripts.cli"]
-    arguments = map(str, launch + command("pretrain", files, tmp_path / "two"))
-    subprocess.run(list(arguments), check=True, timeout=100, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
-    for other in ("accumulated", "two"):
-        torch.testing.assert_close(weights(tmp_path / other), weights(tmp_path / "one"), rtol=0, atol=1e-4)
+    torch.testing.assert_close(weights(tmp_path / "accumulated"), weights(tmp_path / "one"), rtol=0, atol=1e-4)
 
 
 def test_segments_with_the_cache_carried_give_the_loss_of_one_pass(files, tmp_path):

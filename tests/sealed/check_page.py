@@ -134,7 +134,7 @@ def test_any_quotation_is_found_in_its_file(page):
     program = """async (cases) => {
         const { locate } = await import("/static/prompt.js");
         return cases.map(([texts, source]) => {
-            const files = texts.map((text, number) => ({ name: String(number), text }));
+            const files = texts.map((text, number) => ({ name: String(number), text, firstLine: 1 }));
             const { file, start, end, place } = locate(source, [{ files, question: "Why?" }]);
             return [file.name, file.text.slice(0, start), file.text.slice(start, end), place];
         });

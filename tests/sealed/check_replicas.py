@@ -36,7 +36,8 @@ def served(tmp_path_factory):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=keyed, cwd=folder.parent) as process:
         try:
             line = process.stderr.readline()
-            assert (said := re.fullmatch(r"Serving tiny at (\S+)\n", line)), line
+            said = re.fullmatch(r"Serving tiny at (\S+)\n", line)
+            assert said, line
             started = psutil.Process(process.pid).children(recursive=True)
             with httpx.Client(base_url=said[1], headers={"Authorization": "Bearer secret"}, timeout=100) as http:
                 yield SimpleNamespace(http=http, processes=started)
