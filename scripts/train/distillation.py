@@ -67,6 +67,8 @@ def distill(
     four_bit: bool,
     save_weights: Path | None,
 ) -> None:
+    if four_bit and run.wants_fsdp:
+        raise ValueError("FSDP cannot shard weights in NF4; drop --4bit, or launch with --multi_gpu")
     tokenizer, texts = load_tokenizer(name), read_texts(data, length)
     added = {"adapter_bank": True} if adapters else {}
     stored = load_stored(name, **added)

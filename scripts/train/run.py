@@ -1,9 +1,10 @@
 """One training run on Trainer: segments with the cache carried, checkpoints, resuming, and the finished folder."""
 
 import atexit
+import os
 import shutil
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import KW_ONLY, astuple, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +13,7 @@ import torch
 from accelerate import PartialState
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from transformers import (
     PreTrainedTokenizerBase,
     ProcessorMixin,
@@ -38,6 +40,15 @@ class SegmentTrainer(Trainer):
 
     segment: int
     muon: bool
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """FSDP's own mixed precision would round the carried state and the fp32 gates, so autocast takes its place."""
+        super().create_accelerator_and_postprocess()
+        if self.is_fsdp_enabled and self.accelerator.is_fsdp2:
+            self.accelerator.state.fsdp_plugin.mixed_precision_policy = MixedPrecisionPolicy()
+
+    def autocast_smart_context_manager(self, *_: Any, **__: Any) -> AbstractContextManager:
+        return self.accelerator.autocast() if self.is_fsdp_enabled else nullcontext()
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         if self.muon and self.optimizer is None:  # type: ignore[has-type]
@@ -99,6 +110,7 @@ class TrainingRun:
         if place.index and self.processes.num_processes == 1:
             raise ValueError(f"Trainer takes the first GPU that it sees: set CUDA_VISIBLE_DEVICES={place.index}")
         self.device, self.precision = str(self.processes.device), pick_dtype(self.dtype, place)
+        self.wants_fsdp = os.environ.get("ACCELERATE_USE_FSDP") == "true"
         self.passes = self.processes.num_processes * self.recipe.accumulate
         if (batch := self.recipe.batch) % self.passes:
             raise ValueError(f"--batch {batch} must be a multiple of processes times --accumulate ({self.passes})")
@@ -126,7 +138,7 @@ class TrainingRun:
         if not len(dataset):
             raise ValueError("the data has no token to learn from")
         recipe = self.recipe
-        folder = self.folder_for(job, *astuple(recipe))
+        folder = self.folder_for(job, *astuple(recipe), *["fsdp"] * self.wants_fsdp)  # its checkpoints differ
         arguments = TrainingArguments(
             output_dir=str(folder),
             max_steps=recipe.steps or -1,
@@ -157,6 +169,8 @@ class TrainingRun:
             model, arguments, data_collator=default_data_collator, train_dataset=dataset, callbacks=[_Checkpoints()]
         )
         trainer.segment, trainer.muon = recipe.segment, recipe.optimizer == "muon"
+        if self.wants_fsdp and not trainer.is_fsdp_enabled:
+            self.processes.print("accelerate shards only across several GPUs, so each process holds the whole model")
         checkpoints = [marker.parent for marker in folder.glob(f"checkpoint-*/{COMPLETE}")]
         latest = max(checkpoints, key=lambda path: int(path.name.rpartition("-")[2]), default=None)
         if latest:
@@ -166,7 +180,8 @@ class TrainingRun:
         except (OSError, RuntimeError, SafetensorError) as error:
             if not trainer.control.should_save:
                 raise
-            raise OSError(f"could not write a checkpoint in {folder}; is the disk full? ({error})") from error
+            cause = "is the disk full" + ", or has a process died" * self.processes.use_distributed
+            raise OSError(f"could not write a checkpoint in {folder}; {cause}? ({error})") from error
         return trainer
 
     def finish(

@@ -184,3 +184,10 @@ def test_the_small_preset_is_pretrained_from_the_command_line(tiny_folder, tmp_p
     line = ["train", "pretrain", "small", tmp_path / "out", "--data", text, "--tokenizer", tiny_folder, *sizes]
     assert CliRunner().invoke(app, list(map(str, line)), catch_exceptions=False).exit_code == 0
     assert json.loads((tmp_path / "out/config.json").read_text())["hidden_size"] == 128
+
+
+def test_fsdp_says_what_it_cannot_do(files, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    with pytest.raises(ValueError, match="cannot shard weights in NF4"):
+        norn(*command("distill", files, tmp_path, "--4bit"))
+    assert "holds the whole model" in norn(*command("pretrain", files, tmp_path, "--steps", 1)).output

@@ -21,6 +21,7 @@ JOBS = {
     "distill": ["distill"],
     "lora": ["finetune"],
     "full": ["finetune", "--method", "full", "--lr", "1e-3"],
+    "bf16": ["distill", "--dtype", "bfloat16"],  # as on a GPU
 }
 
 
@@ -52,15 +53,16 @@ def test_two_processes_resume_after_one_is_killed_and_train_what_one_does(launch
         return subprocess.run(line, env=environment, capture_output=True, text=True, timeout=400)
 
     killed = launch(DIE_AT_STEP="3")
-    assert killed.returncode and "SIGKILL" in killed.stderr, killed.stderr[-5000:]
+    assert killed.returncode and "SIGKILL" in killed.stderr, killed.stderr
     assert not (tmp_path / "pretrain").exists()
     resumed = launch()
-    assert not resumed.returncode, resumed.stderr[-5000:]
+    assert not resumed.returncode, resumed.stderr
     assert "Resuming from checkpoint-2" in resumed.stdout
     assert len(expected) == 3 * len(JOBS)
     assert losses(killed.stdout + resumed.stdout) == pytest.approx(expected, rel=2e-3)
     ids = tiny.ids(40)
     for name in JOBS:
-        torch.testing.assert_close(weights(tmp_path / name), weights(inputs / name), rtol=0, atol=1e-4)
+        tolerance = 1e-3 if name == "bf16" else 1e-4
+        torch.testing.assert_close(weights(tmp_path / name), weights(inputs / name), rtol=0, atol=tolerance)
         ours, theirs = (load_norn(str(folder / name), "cpu", "float32")(ids).logits for folder in (tmp_path, inputs))
-        assert tiny.relative_error(ours, theirs) < 1e-3
+        assert tiny.relative_error(ours, theirs) < 10 * tolerance

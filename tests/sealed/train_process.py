@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from accelerate import DistributedType
+from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from torch.distributed.tensor import DTensor
 
@@ -21,6 +21,9 @@ def set_up_as_on_gpus(self, *args, fsdp_plugin=None, **kwargs):
     set_up(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
     if fsdp_plugin:
         self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+        if self.mixed_precision != "no":
+            fsdp_plugin.set_mixed_precision(self.mixed_precision)
+        PartialState._shared_state["distributed_type"] = DistributedType.FSDP
 
 
 def end_step_or_die(self, args, state, control, model, **kwargs):
