@@ -52,7 +52,7 @@ def make_gateway(replicas: Any, count: int, access: Access, limits: Limits) -> u
         return _Relay(replicas.respond.options(stream=True, session_id=session), request, bytes(body))
 
     app = guarded_app(access)
-    app.add_api_route("/{path:path}", forward, methods=["GET", "HEAD", "POST"])
+    app.add_api_route("/{path:path}", forward, methods=["GET", "HEAD", "POST", "DELETE"])
     return server_for(app, limits, count)
 
 
@@ -65,7 +65,7 @@ def conversation_of(body: bytes | bytearray, limits: Limits) -> str:
         if isinstance(opening[0], dict):
             opening = next(message for message in opening if str(message.get("role")).lower() == "user")["content"]
             if isinstance(opening, list):  # a client may send one text now whole and now in parts
-                opening = "".join(part.get("text", "") for part in opening) or opening
+                opening = "".join(part.get("text") or json.dumps(part) for part in opening)
         return hashlib.sha256(json.dumps(opening[:OPENING]).encode()).hexdigest()
     return ""
 
