@@ -24,6 +24,7 @@ EXTRAS = {
     "peft": "train",
     "psutil": "eval",
     "pydantic": "serve",
+    "ray": "replicas",
     "reasoning_gym": "eval",
     "starlette": "serve",
     "triton": "kernels",
@@ -31,6 +32,10 @@ EXTRAS = {
     "wonderwords": "eval",
 }
 CHECK_USERS_INPUT = ("norn", "__main__", "transformers", "huggingface_hub", "datasets", "accelerate", "peft", "lm_eval")
+
+
+def how_to_install(extra: str) -> str:
+    return f"In Norn's checkout, run: pip install '.[{extra}]'"
 
 
 @contextmanager
@@ -42,7 +47,7 @@ def plain_errors() -> Iterator[None]:
         if os.environ.get("NORN_TRACEBACK", "0") not in ("", "0"):
             raise
         if isinstance(error, ModuleNotFoundError) and (package := (error.name or "").partition(".")[0]) in EXTRAS:
-            sys.exit(f"norn: this needs {package}. In Norn's checkout, run: pip install '.[{EXTRAS[package]}]'")
+            sys.exit(f"norn: this needs {package}. {how_to_install(EXTRAS[package])}")
         if isinstance(error, OSError | UnicodeError) or _is_refusal(error):
             sys.exit(f"norn: {' '.join(str(error).split())}")
         raise

@@ -6,6 +6,7 @@ import os
 import random
 import re
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import ExitStack, closing
@@ -53,22 +54,22 @@ def unanswered(server, body):
         ),
         (
             CHAT,
-            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]},
-            "messages[0].tool_calls[0].function.arguments",
+            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": 1}}]}]},
+            "messages[0].tool_calls[0].function.name",
         ),
         (CHAT, {"max_tokens": 0}, "max_tokens"),
         (CHAT, {"max_tokens": "9"}, "max_tokens"),
         (CHAT, {"temperature": float("nan")}, "temperature"),
         (CHAT, {"stop": [1]}, "stop[0]"),
-        (CHAT, {"n": 2}, "n"),
-        (CHAT, {"logprobs": True}, "logprobs"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"n": 0}, "n"),
+        (CHAT, {"top_logprobs": 21}, "top_logprobs"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
         (CHAT, {"tools": [{"function": {}}]}, "tools[0].function.name"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "x"}}}, "tool_choice"),
         ("/v1/completions", {"prompt": ""}, "prompt"),
         ("/v1/completions", {"prompt": [10**6]}, "prompt"),
-        ("/v1/completions", {"prompt": ["a", "b"]}, "prompt"),
+        ("/v1/completions", {"prompt": ["a", 7]}, "prompt"),
         ("/api/chat", {"options": {"top_p": 2}}, "options.top_p"),
         ("/api/generate", {"prompt": "Hi", "images": ["a.png"]}, "images[0]"),
     ],
@@ -130,11 +131,23 @@ def test_the_server_outlives_a_failure_of_the_model(server):
     [
         ({"Host": "localhost:8000"}, 200),
         ({"Host": "[::1]:8000"}, 200),
+        ({"Host": "host.docker.internal:8000"}, 200),
+        ({"Host": "HOST.containers.internal"}, 200),
+        ({"Host": "laptop.local"}, 200),
+        ({"Host": "chat.localhost:8000"}, 200),
+        ({"Host": socket.gethostname()}, 200),
+        ({"Host": "172.17.0.1:8000"}, 200),
+        ({"Host": "0.0.0.0:8000"}, 200),
+        ({"Host": "1.2.3.4"}, 403),
+        ({"Host": "host.docker.internal.example"}, 403),
+        ({"Host": "notlocal"}, 403),
         ({"Host": "rebound.example"}, 403),
         ({"Host": "127.0.0.1.example"}, 403),
         ({"Host": "["}, 403),
         ({"Origin": "https://other.example"}, 403),
         ({"Origin": "null"}, 403),
+        ({"Origin": "http://laptop.local"}, 403),
+        ({"Host": "laptop.local", "Origin": "https://laptop.local"}, 200),
         ({"Origin": APP}, 200),
     ],
 )
