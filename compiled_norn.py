@@ -34,6 +34,22 @@ WORKER = (
     "import importlib, json, os, sys; os.nice(19); sys.path[:] = json.loads(sys.argv[1]); "
     "importlib.import_module(sys.argv[2]).build_waiting_jobs(sys.argv[3])"
 )
+# How the files begin whose code can end up in a program.
+TRACED = (
+    "attention",
+    "compiled",
+    "decoding",
+    "kernels",
+    "layout",
+    "linear",
+    "memory",
+    "modeling",
+    "option",
+    "positions",
+    "precision",
+    "slots",
+    "titans",
+)
 SETTINGS = {
     "compile_threads": 1,
     "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-adds
@@ -63,8 +79,8 @@ def can_compile() -> bool:
 
 @cache
 def _code_and_hardware() -> str:
-    code = [path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.glob("*_norn.py"))]
-    code += [path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.glob("[motv]*_*.py"))]
+    files = sorted(path for path in Path(__file__).parent.glob("*.py") if path.name.startswith(TRACED))
+    code = [path.read_text(encoding="utf-8") for path in files]
     cpu = sorted(getattr(torch.cpu, "get_capabilities", dict)().items())
     return _digest(code, torch.__version__, platform.machine(), platform.libc_ver(), cpu)
 
@@ -94,7 +110,7 @@ class Programs:
 
     def _advance(self, key: tuple, device: torch.device, recipe: Callable[[], Recipe]) -> bool:
         """Loads the program, or sees to it that it is being built."""
-        folder = cached_assets_path("norn", "compiled", _code_and_hardware())
+        folder = _folder()
         name = _digest(key, torch.cuda.get_device_capability(device) if device.type == "cuda" else None)
         path, job, log = (folder / f"{name}{suffix}" for suffix in (".pt2", JOB, ".log"))
         is_building = (self._worker is not None and self._worker.poll() is None) or _is_locked(folder)
@@ -114,6 +130,17 @@ class Programs:
         quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
         self._worker = subprocess.Popen(command, process_group=0, **quiet)  # it outlives a short command, and Ctrl-C
         return False
+
+
+def _folder() -> Path:
+    return cached_assets_path("norn", "compiled", _code_and_hardware())
+
+
+def wait_for_builds() -> None:
+    """Of the programs that any process has asked for, within RETRY_AFTER."""
+    deadline = time.monotonic() + RETRY_AFTER
+    while (any(_folder().glob(f"*{JOB}")) or _is_locked(_folder())) and time.monotonic() < deadline:
+        time.sleep(1)
 
 
 def _is_locked(folder: Path) -> bool:

@@ -41,8 +41,9 @@ def enable_fast_decoding(model: Any, wait: bool = False) -> Any:
     backbone = model.eval().get_decoder()
     if not backbone.config.has_block_options:  # those decide on the host what to run
         backbone.fast_decoder = FastDecoder(wait)
-        if can_compile():
-            _replace_layers(model, partial(_compacted, in_8_bits=getattr(model, "is_loaded_in_8bit", False)))
+    in_8_bits = getattr(model, "is_loaded_in_8bit", False)
+    if in_8_bits or (backbone.fast_decoder is not None and can_compile()):  # only compiled code gains from bf16
+        _replace_layers(model, partial(_compacted, in_8_bits=in_8_bits))
     return model
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..common.arguments import Device, Dtype, FourBit
+from ..common.arguments import Device, Dtype, EightBit, FourBit
 from ..engine.events import DEFAULT_MAX_TOKENS, Settings
 
 ADDRESS = re.compile(r"https?://|(localhost|[\d.]+|\[[\da-f:]+\]):\d+(/|$)", re.IGNORECASE)
@@ -53,6 +53,7 @@ def chat(
     device: Device = "auto",
     dtype: Dtype = "auto",
     four_bit: FourBit = False,
+    eight_bit: EightBit = False,
 ) -> None:
     """Chat with a model. Only the answers go to standard output."""
     from .reading import read_documents, read_piped
@@ -64,7 +65,7 @@ def chat(
     if remote := ADDRESS.match(model):
         if state or read_only:
             raise ValueError("--state and --read-only need a model on this machine; a server keeps its own states")
-        loading = {"--device": device != "auto", "--dtype": dtype != "auto", "--4bit": four_bit}
+        loading = {"--device": device != "auto", "--dtype": dtype != "auto", "--4bit": four_bit, "--8bit": eight_bit}
         if given := [option for option, is_given in loading.items() if is_given]:
             raise ValueError(f"{given[0]} cannot apply to a server, whose model is loaded; give it to norn serve")
     documents = read_documents(files) + ([] if prompt is None else read_piped(files))
@@ -89,13 +90,13 @@ def chat(
     from ...files_norn import locked
 
     with locked(state) if state and not read_only else nullcontext():
-        from ..common.loading import load_norn, load_processor, load_tokenizer
+        from ..common.loading import load_for_replies, load_processor, load_tokenizer
         from ..engine.conversation import Conversation
         from .state import StateFile
 
         processor, pictures = load_processor(model, required=bool(images)), read_pictures(images)
         state_file = StateFile(state, read_only) if state else None
-        weights = load_norn(model, device, dtype, four_bit, only_generates=True)
+        weights = load_for_replies(model, device, dtype, four_bit, eight_bit)
         conversation = Conversation(weights, load_tokenizer(model), system, think, processor)
         if state_file:
             state_file.restore(conversation)

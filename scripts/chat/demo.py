@@ -9,7 +9,7 @@ import typer
 
 from ..common.arguments import Device, Dtype, FourBit, Model
 from ..common.files import read_document
-from ..common.loading import load_norn, load_tokenizer
+from ..common.loading import load_for_replies, load_tokenizer
 from ..common.outputs import write_text
 from ..common.process import run_program
 from ..engine.conversation import Conversation
@@ -38,7 +38,7 @@ def demo(
     """Read a long text into a state of fixed size, and answer from what it says."""
     out.parent.mkdir(parents=True, exist_ok=True)
     write_text(out, "\n".join(topics[name] for name in TOPICS))
-    norn, settings = load_norn(model, device, dtype, four_bit, only_generates=True), Settings(48, temperature=0)
+    norn, settings = load_for_replies(model, device, dtype, four_bit), Settings(48, temperature=0)
     conversation = Conversation(norn, load_tokenizer(model))
     conversation.attach(read_document(out))
     unasked = conversation.attached

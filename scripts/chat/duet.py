@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from ..common.arguments import Device, Dtype, FourBit, Model, Overwrite
+from ..common.arguments import Device, Dtype, EightBit, FourBit, Model, Overwrite
 from ..engine.events import DEFAULT_MAX_TOKENS, Settings
 from . import Files, MaxTokens, SamplingSeed, Temperature, Think
 
@@ -59,6 +59,7 @@ def duet(
     device: Device = "auto",
     dtype: Dtype = "auto",
     four_bit: FourBit = False,
+    eight_bit: EightBit = False,
 ) -> None:
     """Let an architect and a verifier work on a task until they agree. Exits with 3 if the rounds run out."""
     from ..common.outputs import check_output, write_text
@@ -69,11 +70,11 @@ def duet(
         raise ValueError("--prompt is empty")
     check_output(transcript, overwrite, mark=rb'\A\{\n "model": .*\n "task": ')
 
-    from ..common.loading import load_norn, load_tokenizer
+    from ..common.loading import load_for_replies, load_tokenizer
     from ..engine.conversation import Conversation
     from .terminal import attach_documents, notes, show_answer
 
-    weights, tokenizer = load_norn(model, device, dtype, four_bit, only_generates=True), load_tokenizer(model)
+    weights, tokenizer = load_for_replies(model, device, dtype, four_bit, eight_bit), load_tokenizer(model)
     pair = {role: Conversation(weights, tokenizer, system, think) for role, system in INSTRUCTIONS.items()}
     for conversation in pair.values():
         attach_documents(conversation, documents)

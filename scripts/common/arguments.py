@@ -12,6 +12,7 @@ Model = Annotated[str, typer.Argument(help="A Norn folder or Hub name.", show_de
 Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:1, mps... auto takes a GPU when there is one.")]
 Dtype = Annotated[DtypeName, typer.Option(help="auto is bfloat16; without it, float32 on a CPU and float16 on a GPU.")]
 FourBit = Annotated[bool, typer.Option("--4bit", help="Load the weights in NF4.")]
+EightBit = Annotated[bool, typer.Option("--8bit", help="Load the weights in int8.")]
 Json = Annotated[Path | None, typer.Option("--json", help="Write the results here, and their plot beside them.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
 Seed = Annotated[int, typer.Option(help="Seed of everything random.")]

@@ -98,6 +98,7 @@ def load_model(
     dtype: str = "auto",
     four_bit: bool = False,
     *,
+    eight_bit: bool = False,
     only_generates: bool = False,  # it will not be trained or saved
     unquantised: list[str] | None = None,  # names of modules that NF4 leaves alone
     **overrides: Any,
@@ -108,8 +109,13 @@ def load_model(
         check_intact(Path(name), WEIGHTS)
     place = pick_device(device)
     precision = pick_dtype(dtype, place)
-    if four_bit:
+    if four_bit and eight_bit:
+        raise ValueError("give either --4bit or --8bit")
+    if four_bit or eight_bit:
         import_module("bitsandbytes")  # so that a missing extra is named
+    if eight_bit:
+        overrides["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
+    if four_bit:
         overrides["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
@@ -148,6 +154,11 @@ def load_norn(
     if (kind := load_config(name).model_type) != "norn":
         raise ValueError(f"{name} is a {kind} model, not a Norn model; make one with: norn convert {name} OUT")
     return load_model(name, device, dtype, four_bit, **overrides)
+
+
+def load_for_replies(name: str, device: str, dtype: str, four_bit: bool, eight_bit: bool = False) -> NornForCausalLM:
+    """A Norn model that decodes as fast as it can here, and that will not be trained or saved."""
+    return load_norn(name, device, dtype, four_bit, eight_bit=eight_bit, only_generates=True).enable_fast_decoding()
 
 
 def load_stored(name: str, **overrides: Any) -> NornForCausalLM:

@@ -1,6 +1,5 @@
 """Settings of the whole process, which only a program's entry point may change. Imports nothing heavy."""
 
-import atexit
 import gc
 import os
 from collections.abc import Callable
@@ -16,9 +15,7 @@ def run_program(program: Callable[[], object]) -> None:
     # glibc hands freed memory back to the system, to be faulted in again by every layer, until it has seen a large
     # block go. It then keeps twice that much, which makes prefill a sixth faster.
     bytes(LARGE_BLOCK)
-    # torch and transformers bring many objects that never go. Walking them all, several times as they are
-    # imported and again on the way out, takes over a tenth of a short command's time.
+    # torch and transformers bring many objects that never go, and every full collection walks them all.
     gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_EVERY)
-    atexit.register(gc.freeze)
     with plain_errors():
         program()

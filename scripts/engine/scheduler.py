@@ -18,6 +18,7 @@ from ...recall_norn import Source, recall_rows, reread
 from ...recall_transcript import Transcript, skimmed_spans
 from ...trace_norn import trace_memory
 from ..common.prompts import end_tokens
+from .drafts import Drafter
 from .events import Done, Event, NotFiniteError, Progress, Scores, Settings
 from .pictures import Prompt
 from .reply import Reply
@@ -48,6 +49,7 @@ class Job:
         self.reply = Reply(engine.tokenizer, prompt.ids, settings, engine.end_tokens)
         self.sampler = Sampler(settings, engine.model.generation_config)
         self.places = set(map(prompt.cut_after, snapshot_places(self.key, engine.end_tokens, engine.piece)))
+        self.drafter = Drafter(prompt.ids, engine.model.config.image_token_id)
         self.cancelled = False
         self.cache: NornCache | None = None  # while the prompt is read; afterwards the job is a row of the batch
         self.read = self.cached = 0
@@ -66,6 +68,7 @@ class Engine:
         self.snapshots = Snapshots(snapshots)
         self.piece = CPU_PIECE if model.device.type == "cpu" else GPU_PIECE
         self.end_tokens = end_tokens(model, tokenizer)
+        self.drafts = not model.config.has_block_options  # whose tokens cannot be taken back
         self.waiting: deque[Job] = deque()
         self.reading: list[Job] = []
         self.writing: list[Job] = []  # in the order of the rows of `_caches`
@@ -208,19 +211,39 @@ class Engine:
         return logits
 
     def _write_tokens(self) -> None:
-        logits = self._forward([job.reply.tokens[-1:] for job in self.writing], self._batch(), self.writing, [])
+        """A reply that has the batch to itself also checks a draft, and so may get several tokens."""
+        first, cache = self.writing[0], self._batch()
+        drafts = self.drafts and len(self.writing) == 1 and not first.settings.reports_surprise
+        if draft := first.drafter.draft(first.reply.tokens) if drafts else []:
+            cache.activate_past_recording()
+            ids = torch.tensor([first.reply.tokens[-1:] + draft], device=self.model.device)
+            logits = self.model(ids, cache=cache).logits.to(CPU, torch.float32)
+        else:
+            logits = self._forward([job.reply.tokens[-1:] for job in self.writing], cache, self.writing, [])[:, None]
         running = []
         for row, job in enumerate(self.writing):
             with self._failing_alone(job):
-                _check_finite(logits[row])
-                if self._write(job, logits[row]):
-                    if not job.sources:
-                        read = np.concatenate([job.key, as_array(job.reply.tokens[:-1])])
-                        self._keep(job, read, self._batch().select([row]))
-                    self._finish(job)
-                else:
+                has_ended, accepted = self._write_while_drafted(job, logits[row], draft)
+                if draft:
+                    job.drafter.learn(accepted)
+                    cache.crop(accepted - len(draft))
+                    cache.stop_past_recording()
+                if not has_ended:
                     running.append(row)
+                    continue
+                if not job.sources:
+                    self._keep(job, np.concatenate([job.key, as_array(job.reply.tokens[:-1])]), cache.select([row]))
+                self._finish(job)
         self._keep_rows(running)
+
+    def _write_while_drafted(self, job: Job, logits: Tensor, draft: list[int]) -> tuple[bool, int]:
+        """Whether the reply has ended, and how much of the draft it goes on from. Tokens are chosen as without one."""
+        accepted = 0
+        while True:
+            _check_finite(logits[accepted])
+            if (has_ended := self._write(job, logits[accepted])) or job.reply.tokens[-1:] != draft[accepted:][:1]:
+                return has_ended, accepted
+            accepted += 1
 
     def _forward(
         self, tokens: list[list[int]], cache: NornCache, jobs: list[Job], pictures: list[Tensor], skims: bool = False

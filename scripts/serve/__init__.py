@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..common.arguments import Device, Dtype, FourBit, Model
+from ..common.arguments import Device, Dtype, EightBit, FourBit, Model
 
 if TYPE_CHECKING:
     from .service import Service
@@ -74,9 +74,11 @@ def serve(
     ray_address: Annotated[
         str | None, typer.Option(help="The Ray cluster for them.", show_default="a Ray of its own, on loopback")
     ] = None,
+    draft: Annotated[bool, typer.Option(help="Write quotations several tokens at a time.")] = True,
     device: Device = "auto",
     dtype: Dtype = "auto",
     four_bit: FourBit = False,
+    eight_bit: EightBit = False,
 ) -> None:
     """Serve a model to a browser, and to OpenAI and Ollama clients."""
     listener = bind(host, port)
@@ -100,7 +102,8 @@ def serve(
     )
     is_local = Path(model).exists()
     name = Path(model).resolve().name if is_local else model
-    load = partial(_load_service, os.path.abspath(model) if is_local else model, name, limits, device, dtype, four_bit)
+    source = os.path.abspath(model) if is_local else model
+    load = partial(_load_service, source, name, limits, draft, device, dtype, four_bit, eight_bit)
     address, port = f"[{host}]" if ":" in host else host, listener.getsockname()[1]
     with ExitStack() as stack:
         if replicas is None:
@@ -118,11 +121,15 @@ def serve(
         server.run([listener])
 
 
-def _load_service(model: str, name: str, limits: Limits, device: str, dtype: str, four_bit: bool) -> "Service":
+def _load_service(
+    model: str, name: str, limits: Limits, draft: bool, device: str, dtype: str, four_bit: bool, eight_bit: bool
+) -> "Service":
     """Runs in this process, or in each replica."""
-    from ..common.loading import load_norn, load_processor, load_tokenizer
+    from ..common.loading import load_for_replies, load_processor, load_tokenizer
     from .service import Service
 
     processor = load_processor(model)
-    norn = load_norn(model, device, dtype, four_bit, only_generates=True)
-    return Service(norn, load_tokenizer(model), name, limits, processor)
+    norn = load_for_replies(model, device, dtype, four_bit, eight_bit)
+    service = Service(norn, load_tokenizer(model), name, limits, processor)
+    service.engine.drafts &= draft
+    return service

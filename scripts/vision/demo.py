@@ -9,7 +9,7 @@ import typer
 from ...files_norn import staged_file
 from ...processing_norn import open_picture
 from ..common.arguments import Device, Dtype, FourBit, Model
-from ..common.loading import load_norn, load_processor
+from ..common.loading import load_for_replies, load_processor
 from ..common.process import run_program
 from ..engine.conversation import Conversation
 from ..engine.events import Done, Settings
@@ -32,7 +32,7 @@ def demo(
     (scene,) = draw_scenes(1, f"demo {random.random() if seed is None else seed}")
     seen, processor = open_picture(picture or scene.draw()), load_processor(model, required=True)
     conversation = Conversation(
-        load_norn(model, device, dtype, four_bit, only_generates=True), processor.tokenizer, processor=processor
+        load_for_replies(model, device, dtype, four_bit), processor.tokenizer, processor=processor
     )
 
     def ask(measure: str) -> str:

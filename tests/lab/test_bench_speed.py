@@ -139,7 +139,7 @@ def test_a_file_of_other_results_is_left_alone(folders, tmp_path):
     ("arguments", "message"),
     [
         (["model"], "either MODEL or --preset"),
-        (["model", "m", "--sections", "llama.cpp"], "pass --gguf"),
+        (["model", "m", "--sections", "llama.cpp"], "the choices are"),
         (["model", "m", "--lengths", "99999"], "--read-up-to"),
         (["model", "--preset", "v21"], "unknown preset"),
         (["kernel", "--lengths", "4k"], "whole numbers"),

@@ -200,7 +200,7 @@ def test_the_key_comes_from_the_option_or_the_environment():
         assert first.strip() and first == chat(locked.url, "--prompt", "Hi", NORN_API_KEY="secret").stdout
 
 
-@pytest.mark.parametrize("option", ["--state s", "--read-only", "--device cpu", "--dtype float32", "--4bit"])
+@pytest.mark.parametrize("option", ["--state s", "--read-only", "--device cpu", "--dtype float32", "--4bit", "--8bit"])
 def test_an_option_that_cannot_apply_to_a_server_is_named(served, option):
     with pytest.raises(ValueError, match=f"{option.split()[0]} .*server"):
         chat(served.url, *option.split())

@@ -8,7 +8,7 @@ from .tasks import bench_tasks
 
 app = typer.Typer(no_args_is_help=True)
 
-SECTIONS = ("short", "long", "batch", "nf4", "rows", "training", "llama.cpp")
+SECTIONS = ("short", "long", "batch", "nf4", "rows", "training")
 
 Rounds = Annotated[int, typer.Option(min=1, help="Turns that each contender takes; slow measurements take fewer.")]
 Compile = Annotated[bool, typer.Option("--compile/--no-compile", help="Also time the contenders that torch.compile.")]
@@ -65,9 +65,6 @@ def time_model(
         typer.Option(min=1, help="Past this, only Norn's decoding is timed.", show_default="32768; on a GPU 65536"),
     ] = None,
     tokens: Annotated[int, typer.Option(min=1, help="Tokens decoded in each turn.")] = 12,
-    gguf: Annotated[
-        Path | None, typer.Option(exists=True, dir_okay=False, help="The donor, for llama.cpp's llama-bench.")
-    ] = None,
     rounds: Rounds = 5,
     compile: Compile = True,
     device: Device = "auto",
@@ -77,16 +74,40 @@ def time_model(
     """A model beside its donor through `generate`: prefill, decoding and the largest batch."""
     if (model is None) == (preset is None):
         raise ValueError("give either MODEL or --preset")
-    chosen = names("--sections", sections, SECTIONS) if sections else [*SECTIONS[: None if gguf else -1]]
-    if "llama.cpp" in chosen and not gguf:
-        raise ValueError("the llama.cpp section needs the donor as a GGUF file; pass --gguf")
+    chosen = names("--sections", sections, SECTIONS) if sections else SECTIONS
     token_counts = numbers("--lengths", lengths) if lengths else None
     from ..results import open_results
     from .reports import TimedModel, plan_for, report_model
 
     plan = plan_for(device, token_counts, read_up_to, rounds=rounds, tokens=tokens, compile=compile)
     with open_results(json, resumed=True) as results:
-        report_model(TimedModel(model, preset, donor, device, dtype), chosen, plan, gguf, results)
+        report_model(TimedModel(model, preset, donor, device, dtype), chosen, plan, results)
+
+
+@app.command("llama.cpp")
+def time_beside_llama_cpp(
+    model: Model,
+    file: Annotated[Path, typer.Argument(help="A long text, from which the prompts are cut.", show_default=False)],
+    gguf: Annotated[Path, typer.Option(exists=True, dir_okay=False, help="The donor in f16.", show_default=False)],
+    q8_0: Annotated[
+        Path | None, typer.Option("--q8", exists=True, dir_okay=False, help="The donor in Q8_0, to meet --8bit.")
+    ] = None,
+    lengths: Annotated[str, typer.Option(help="Prompts, in tokens, besides a short one.")] = "1024,4096,32768",
+    rounds: Rounds = 4,
+    json: Json = None,
+) -> None:
+    """`norn serve` beside llama-server with the donor, on the CPU: reading, decoding, drafts and eight clients."""
+    token_counts = numbers("--lengths", lengths)
+    from ...common.files import read_text
+    from ..results import open_results
+    from .llama_cpp import describe, run
+
+    with open_results(json, plotted=False) as results:
+        rows = []
+        for row in run(model, read_text(file), gguf, q8_0, token_counts, rounds):
+            print(describe(row), flush=True)
+            rows.append(row)
+            results.write({"rows": rows})
 
 
 @app.command("launches")
@@ -100,7 +121,7 @@ def count_launches(
 
     with open_results(json, plotted=False) as results:
         counts = run(preset_config(preset))
-        print("Norn: {norn[operations]}; Qwen3: {qwen3[operations]}; {ratio:.2f}x".format(**counts))
+        print("Norn: {norn}; Qwen3: {qwen3}; {ratio:.2f}x".format(**counts))
         results.write({"preset": preset, **counts})
 
 

@@ -1,11 +1,12 @@
 """Counts what a prompt makes a GPU launch, on the meta device. A launch costs the same time however little it does."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import Qwen3ForCausalLM
 
@@ -16,6 +17,13 @@ from .pairs import qwen3_like
 
 TOKENS = 1024
 LAUNCH_NOTHING = ("empty", "new_empty", "empty_like", "_unsafe_view", "lift_fresh")
+# A GPU launches one kernel for each of these, where the meta device runs several operations or none.
+KERNELS = (
+    (F, "scaled_dot_product_attention"),
+    (F, "rms_norm"),
+    (fused_attention, "launch"),
+    (fused_titans_hrr, "launch"),
+)
 
 
 class Counter(TorchDispatchMode):
@@ -23,25 +31,26 @@ class Counter(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.operations = self.triton_kernels = 0
+        self.operations = 0
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.operations += not (operation.is_view or operation.overloadpacket.__name__ in LAUNCH_NOTHING)
         return operation(*args, **kwargs or {})
 
-    def launch(self, *_: Any, **__: Any) -> None:
-        self.operations += 1
-        self.triton_kernels += 1
+    def as_one(self, kernel: Callable) -> Callable:
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            before, result = self.operations, kernel(*args, **kwargs)
+            self.operations = before + 1
+            return result
+
+        return counted
 
 
 @contextmanager
 def counting() -> Iterator[Counter]:
-    counter = Counter()
-    with (
-        patch.object(fused_attention, "launch", counter.launch),
-        patch.object(fused_titans_hrr, "launch", counter.launch),
-        counter,
-    ):
+    with ExitStack() as stack, Counter() as counter:
+        for module, name in KERNELS:
+            stack.enter_context(patch.object(module, name, counter.as_one(getattr(module, name))))
         yield counter
 
 
@@ -57,5 +66,5 @@ def run(config: NornConfig) -> dict[str, Any]:
         cache = model(ids, logits_to_keep=1).cache
         with counting() as counter:
             model(ids, cache=cache, logits_to_keep=1)
-        counts[name] = {"operations": counter.operations, "triton_kernels": counter.triton_kernels}
-    return {"tokens": TOKENS, **counts, "ratio": counts["norn"]["operations"] / counts["qwen3"]["operations"]}
+        counts[name] = counter.operations
+    return {"tokens": TOKENS, **counts, "ratio": counts["norn"] / counts["qwen3"]}

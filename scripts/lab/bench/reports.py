@@ -1,10 +1,8 @@
 """Runs the speed benchmarks, and prints, saves and draws each row as it comes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +11,7 @@ from ...common.loading import pick_device, pick_dtype
 from ..provenance import command, hardware, stamp
 from ..results import Results
 from ..tables import Row
-from . import kernel, llama_cpp, model
+from . import kernel, model
 from .pairs import ModelPair, load_pair, preset_config, random_pair
 from .plots import plot_kernel, plot_model
 from .scan_peers import Form, peers
@@ -78,10 +76,7 @@ def plan_for(
     return model.TimingPlan(lengths, read_up_to, rounds, tokens, compile)
 
 
-def _sections(subject: TimedModel, chosen: Sequence[str], plan: model.TimingPlan, gguf: Path | None) -> Iterator[Row]:
-    runs: dict[str, Callable[[ModelPair, model.TimingPlan], Iterator[Row]]] = dict(model.SECTIONS)
-    if gguf:
-        runs["llama.cpp"] = partial(llama_cpp.run, gguf)
+def _sections(subject: TimedModel, chosen: Sequence[str], plan: model.TimingPlan) -> Iterator[Row]:
     for four_bit in (False, True):
         if not (sections := [name for name in chosen if (name == "nf4") == four_bit]):
             continue
@@ -90,22 +85,20 @@ def _sections(subject: TimedModel, chosen: Sequence[str], plan: model.TimingPlan
         if four_bit and pair.norn.device.type == "cpu":
             plan = plan._replace(compile=False)  # bitsandbytes' products are opaque to the compiler
         for name in sections:
-            yield from ({"section": name, **row} for row in chain([model.check_outputs(pair)], runs[name](pair, plan)))
+            yield from (
+                {"section": name, **row} for row in chain([model.check_outputs(pair)], model.SECTIONS[name](pair, plan))
+            )
         del pair
 
 
-def report_model(
-    subject: TimedModel, chosen: Sequence[str], plan: model.TimingPlan, gguf: Path | None, results: Results
-) -> None:
-    if "llama.cpp" in chosen:
-        llama_cpp.find_program()
+def report_model(subject: TimedModel, chosen: Sequence[str], plan: model.TimingPlan, results: Results) -> None:
     setting = subject.setting()
     earlier = results.read("norn bench model", "commands", "rows", *setting) or {**setting, "commands": {}, "rows": []}
     if not setting.items() <= earlier.items():
         raise FileExistsError(f"{results.path} holds the timings of another model or machine; choose another --json")
     commands, rows, begun = earlier["commands"], earlier["rows"], set()
     stamps = earlier.get("stamps") or {section: {key: earlier.get(key) for key in stamp()} for section in commands}
-    for row in _sections(subject, chosen, plan, gguf):
+    for row in _sections(subject, chosen, plan):
         print(model.describe(row), flush=True)
         if (section := row["section"]) not in begun:
             begun.add(section)

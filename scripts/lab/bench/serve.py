@@ -31,6 +31,7 @@ class Answer(NamedTuple):
     first_token_seconds: float
     seconds: float
     usage: dict[str, Any]
+    arrivals: list[float]  # of each piece of text, by the clock
 
 
 class Client:
@@ -45,7 +46,7 @@ class Client:
         return closing(connection)
 
     def ask(self, messages: list[Message], max_tokens: int, **fields: Any) -> Answer:
-        start, first, text = time.perf_counter(), None, ""
+        start, arrivals, text = time.perf_counter(), list[float](), ""
         with self.send(messages, max_tokens, **fields) as connection:
             for line in (response := connection.getresponse()):
                 if not line.startswith(b"data: {"):
@@ -53,10 +54,11 @@ class Client:
                 chunk = json.loads(line.removeprefix(b"data: "))
                 if "usage" in chunk:
                     end = time.perf_counter()
-                    return Answer(text, (first or end) - start, end - start, chunk["usage"])
+                    return Answer(text, min(arrivals, default=end) - start, end - start, chunk["usage"], arrivals)
                 delta = chunk["choices"][0]["delta"] if "choices" in chunk else {}
-                text += delta.get("reasoning", "") + delta.get("content", "")
-                first = first or (time.perf_counter() if text else None)
+                if piece := (delta.get("reasoning") or "") + (delta.get("content") or ""):
+                    text += piece
+                    arrivals.append(time.perf_counter())
         raise OSError(f"the server gave no answer (status {response.status})")
 
 
