@@ -1,7 +1,7 @@
 """Constrained decoding, on llguidance: which tokens keep an answer or a tool call true to its JSON schema."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,17 +10,12 @@ import torch
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from torch import Tensor
 
-Schema = dict[str, Any]
+from .schemas import Schema, SchemaError, prepared
 
 ANY_OBJECT: Schema = {"type": "object"}
 ANSWER_LAYOUT = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,24}"}  # bounded, or a model may write nothing else
 CALL_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}  # as templates write it
 LIMITS = LLParserLimits(verbose_errors=False)
-FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-
-
-class GrammarError(ValueError):
-    """A schema cannot be followed: it is wrong, unsupported or too complex."""
 
 
 class Matcher:
@@ -61,7 +56,8 @@ class Matcher:
 
     def _check(self) -> None:
         if self._state.is_error():
-            raise GrammarError(f"the schema cannot be enforced: {self._state.get_error().splitlines()[0][:300]}")
+            reason = " ".join(self._state.get_error().split()).partition(". Enable '")[0]  # an option that we lack
+            raise SchemaError(f"the schema cannot be enforced: {reason[:400]}")
 
 
 @dataclass(frozen=True)
@@ -83,20 +79,20 @@ class Grammar:
 
 
 def answer_matcher(vocabulary: LLTokenizer, schema: Schema) -> Matcher:
-    return _compile(vocabulary, LLMatcher.grammar_from_json_schema(_prepared(schema, ANSWER_LAYOUT)))
+    return _compile(vocabulary, LLMatcher.grammar_from_json_schema(prepared(schema, ANSWER_LAYOUT)))
 
 
 def call_matcher(vocabulary: LLTokenizer, parameters: dict[str, Schema], strict: Collection[str]) -> Matcher:
     """A tool that is not strict is held to as much of its schema as can be enforced."""
     rules = []
     for name, schema in parameters.items():
-        arguments = _prepared(schema | ANY_OBJECT, CALL_LAYOUT | {"lenient": name not in strict})
         try:
+            arguments = prepared(schema | ANY_OBJECT, CALL_LAYOUT | {"lenient": name not in strict})
             _compile(vocabulary, LLMatcher.grammar_from_json_schema(arguments))
-        except GrammarError as error:
+        except SchemaError as error:
             if name in strict:
-                raise GrammarError(f"{name}: {error}") from None
-            arguments = _prepared(ANY_OBJECT, CALL_LAYOUT)
+                raise SchemaError(f"{name}: {error}") from None
+            arguments = prepared(ANY_OBJECT, CALL_LAYOUT)
         opening = json.dumps({"name": name, "arguments": None}, ensure_ascii=False).removesuffix("null}")
         rules.append(f"{json.dumps(opening, ensure_ascii=False)} %json {arguments}")
     return _compile(vocabulary, 'start: "\\n"? call "}\\n"\ncall: ' + "\n| ".join(rules))
@@ -104,35 +100,3 @@ def call_matcher(vocabulary: LLTokenizer, parameters: dict[str, Schema], strict:
 
 def _compile(vocabulary: LLTokenizer, grammar: str) -> Matcher:
     return Matcher(vocabulary, LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS))
-
-
-def _prepared(schema: Schema, options: dict[str, Any]) -> str:
-    """An unknown format is only a note. An object gets no keys but those that it lists, unless it asks for others."""
-    schema = json.loads(json.dumps(schema))
-    nodes = list(_subschemas(schema))
-    merges = any(
-        node.keys() & {"allOf", "oneOf"}
-        or (node.keys() & {"anyOf", "$ref"} and node.keys() & {"properties", "required"})
-        for node in nodes
-    )  # then one part's list of keys is not the whole
-    for node in nodes:
-        if node.get("format") not in FORMATS:
-            node.pop("format", None)
-        match node.get("properties"), node.get("required", []):
-            case dict(listed), list(required) if not (merges or node.keys() & {"minProperties", "patternProperties"}):
-                if all(isinstance(key, str) and key in listed for key in required):
-                    node.setdefault("additionalProperties", False)
-    return json.dumps(schema | {"x-guidance": options})
-
-
-def _subschemas(schema: Any) -> Iterator[Schema]:
-    if isinstance(schema, list):
-        for item in schema:
-            yield from _subschemas(item)
-    elif isinstance(schema, dict):
-        yield schema
-        for key in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"):
-            yield from _subschemas(schema.get(key))
-        for key in ("properties", "patternProperties", "$defs", "definitions"):
-            if isinstance(named := schema.get(key), dict):
-                yield from _subschemas(list(named.values()))

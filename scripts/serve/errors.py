@@ -7,7 +7,7 @@ from fastapi import Request
 from fastapi.responses import JSONResponse
 
 from ..engine.events import NotFiniteError
-from ..engine.grammar import GrammarError
+from ..engine.schemas import SchemaError
 
 OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
@@ -29,7 +29,7 @@ class ApiError(Exception):
 
 def model_failure(error: Exception) -> ApiError:
     """Logs `error`. Its text could quote another request, so a client is told only its kind."""
-    if isinstance(error, GrammarError):  # it proved too complex only once it was being followed
+    if isinstance(error, SchemaError):  # it proved too complex only once it was being followed
         return ApiError(400, str(error))
     if isinstance(error, NotFiniteError):
         logger.error(error)

@@ -71,7 +71,7 @@ async def complete(run: Admitted, service: Served) -> Response:
         if body.echo and step.choice not in echoed:
             text = prompt_text(step.choice) + text
             echoed.add(step.choice)
-        return {"text": text, "logprobs": None if body.logprobs is False else columns(step.choice).take(step.scores)}
+        return {"text": text, "logprobs": None if body.logprobs is None else columns(step.choice).take(step.scores)}
 
     head = _head(service, "cmpl", "text_completion")
     return _stream(run, body, head, fields_of) if body.stream else await _whole(run, body, head, fields_of)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 from transformers import PreTrainedTokenizerBase
 
 from ...processing_norn import NornProcessor
@@ -23,6 +23,10 @@ def _not_zero(tokens: int) -> int:
     return tokens
 
 
+def _as_count(logprobs: Any) -> Any:
+    return (0 if logprobs else None) if isinstance(logprobs, bool) else logprobs
+
+
 ReplyLength = Annotated[Length, AfterValidator(_not_zero)]
 LogitBias = dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]]
 
@@ -37,6 +41,7 @@ class NamedSchema(Schema):
 
 class ResponseFormat(Schema):
     type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str | None = None
     json_schema: NamedSchema | None = None
     flat_schema: Annotated[Json | None, Field(alias="schema")] = None  # as /v1/responses and llama.cpp have it
 
@@ -125,7 +130,6 @@ class ChatBody(ConversationBody, ChoicesBody):
     logprobs: bool = False
     functions: Annotated[Any, unsupported("send them as tools")] = None
     modalities: Annotated[Any, unsupported("the model writes only text", ["text"])] = None
-    web_search_options: Annotated[Any, unsupported("this server never reaches the web")] = None
 
     def settings(self) -> Settings:
         if self.continue_final_message and self.messages[-1].role != "assistant":
@@ -150,7 +154,7 @@ class CompletionBody(ChoicesBody):
 
     prompt: Any
     max_tokens: Length = 16
-    logprobs: Alternatives | bool = False
+    logprobs: Annotated[Alternatives | None, BeforeValidator(_as_count)] = None
     echo: bool = False
     suffix: Annotated[str, unsupported("filling in is not supported")] = ""
     best_of: int = 1
@@ -158,14 +162,13 @@ class CompletionBody(ChoicesBody):
     def settings(self) -> Settings:
         if self.best_of > self.n:
             raise ApiError(400, "choosing among candidates is not supported; ask for n of them", "best_of")
-        logprobs = None if self.logprobs is False else int(self.logprobs)
-        scores_prompt = self.echo and logprobs is not None
+        scores_prompt = self.echo and self.logprobs is not None
         if scores_prompt and self.memory:
             raise ApiError(400, "ask for it or for the prompt's log probabilities, not for both", "memory")
         return Settings(
             max_tokens=self.max_tokens,
             raw=True,
-            logprobs=logprobs,
+            logprobs=self.logprobs,
             scores_prompt=scores_prompt,
             **self.common_settings(),
         )

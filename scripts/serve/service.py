@@ -29,6 +29,7 @@ from .worker import Worker
 
 THREADS = 2  # for each size of request, so that books do not hold up a question, or fill the memory
 MAX_ECHOED_LOGPROBS = 1_000_000
+MAX_TOKENS_OF_CHOICES = 16_000_000  # each choice holds a copy of its prompt
 
 
 class Choice(NamedTuple):
@@ -81,12 +82,11 @@ class Service:
         for each in body.for_each_prompt():
             with self._refusing(body.prompt_field):
                 prompt = self.engine.with_skimming(self._encode(each), settings)
+                tokens += len(prompt.ids) * body.choices_per_prompt()
+                _check_size(tokens, settings, self.limits.max_prompt_tokens)
                 for number in range(body.choices_per_prompt()):
                     seeded = replace(settings, seed=None if settings.seed is None else settings.seed + number)
                     choices.append(Choice(each, Job(self.engine, prompt, seeded, partial(emit, len(choices)))))
-            tokens += len(prompt.ids) * body.choices_per_prompt()
-            if settings.scores_prompt and tokens * ((settings.logprobs or 0) + 1) > MAX_ECHOED_LOGPROBS:
-                raise ApiError(413, f"that is over the limit of {MAX_ECHOED_LOGPROBS:,} log probabilities", "echo")
         return choices
 
     def _settings(self, body: GenerationBody, owner: int) -> Settings:
@@ -159,6 +159,14 @@ class Service:
             "state_bytes": self.state_bytes,
         }
         return {"memory": report}
+
+
+def _check_size(tokens: int, settings: Settings, longest_prompt: int) -> None:
+    """`tokens` counts a prompt once for each of its choices."""
+    if tokens > (limit := max(longest_prompt, MAX_TOKENS_OF_CHOICES)):
+        raise ApiError(413, f"the prompts of all the choices are over the limit of {limit:,} tokens", "n")
+    if settings.scores_prompt and tokens * ((settings.logprobs or 0) + 1) > MAX_ECHOED_LOGPROBS:
+        raise ApiError(413, f"that is over the limit of {MAX_ECHOED_LOGPROBS:,} log probabilities", "echo")
 
 
 async def _service(request: Request) -> Service:

@@ -3,6 +3,7 @@
 import json
 import random
 from functools import cache
+from typing import Annotated, Literal
 
 import families
 import pytest
@@ -10,14 +11,16 @@ import tiny
 import torch
 from jsonschema import Draft202012Validator
 from llguidance.hf import from_tokenizer
+from pydantic import BaseModel, Field, TypeAdapter
 from serving import CALL, END
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from norn.scripts.engine.events import Content, Reasoning, Settings, ToolCall, text_of
-from norn.scripts.engine.grammar import Grammar, GrammarError, answer_matcher, call_matcher
+from norn.scripts.engine.grammar import Grammar, answer_matcher, call_matcher
 from norn.scripts.engine.reply import Reply
 from norn.scripts.engine.sampling import Sampler
+from norn.scripts.engine.schemas import SchemaError
 
 ADD = {"properties": {"a": {"type": "integer"}, "b": {"type": "string"}}, "required": ["a", "b"]}
 LEAVES = [
@@ -178,14 +181,32 @@ def test_white_space_is_bounded_and_an_unknown_format_is_passed_over():
     [
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+        ({"type": "string", "pattern": "(?=a)a"}, "look-around"),
+        ({"type": "string", "pattern": "a?" * 5001}, "10,000 characters"),
+        ({"$ref": "#/$defs/0", "$defs": {n: {"$ref": f"#/$defs/{n + 1}"} for n in range(5000)}}, "too many references"),
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_unless_its_tool_is_not_strict(schema, says):
     vocabulary, tools = tokenizer_and_vocabulary("bytes")[1], {"f": {"properties": {"a": schema}, "required": ["a"]}}
-    with pytest.raises(GrammarError, match=says):
+    with pytest.raises(SchemaError, match=says):
         answer_matcher(vocabulary, schema)
-    with pytest.raises(GrammarError, match=f"^f: .*{says}"):
+    with pytest.raises(SchemaError, match=f"^f: .*{says}"):
         call_matcher(vocabulary, tools, ["f"])
     assert call_matcher(vocabulary, tools, []).after('{"name": "f", "arguments": {"a": []}}\n').is_complete
+
+
+def test_unions_as_pydantic_and_titled_enums_write_them():
+    class Cat(BaseModel):
+        kind: Literal["cat"]
+
+    class Dog(BaseModel):
+        kind: Literal["dog"]
+        friend: "Dog | None"
+
+    union = TypeAdapter(Annotated[Cat | Dog, Field(discriminator="kind")]).json_schema()
+    assert follows(union, '{"kind": "dog", "friend": {"kind": "dog", "friend": null}}')
+    assert not follows(union, '{"kind": "dog"}')
+    titled = {"oneOf": [{"const": 1, "title": "One"}, {"const": 2, "title": "Two"}]}
+    assert [follows(titled, text) for text in "123"] == [True, True, False]

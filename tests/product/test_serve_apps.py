@@ -9,6 +9,7 @@ import ollama
 import openai
 import pytest
 import tiny
+import tiny_vision
 import torch
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, Field, TypeAdapter
@@ -65,6 +66,12 @@ def test_a_random_model_fills_a_schema_in_every_protocol(server):
     chunks = server.ollama.chat("tiny", HELLO, format=Pet.model_json_schema(), stream=True)
     Pet.model_validate_json("".join(chunk.message.content for chunk in chunks))
     Pet.model_validate_json(server.ollama.generate("tiny", "Hi", raw=True, format=Pet.model_json_schema()).response)
+
+
+def test_a_response_repeats_the_format_that_was_asked_for(server):
+    body = {"input": "Hi", "text": {"format": {"type": "json_schema", "name": "answer", "schema": {"type": "boolean"}}}}
+    response = Response.model_validate(server.http.post("/v1/responses", json=body).json())
+    assert (response.text.format.name, response.output_text in ("true", "false")) == ("answer", True)
 
 
 def test_json_mode_gives_an_object(server, monkeypatch):
@@ -194,6 +201,13 @@ def test_a_responses_items_go_back_in_and_are_not_read_again(server, monkeypatch
     assert second.usage.input_tokens_details.cached_tokens == first.usage.total_tokens - 1
 
 
+def test_a_response_sees_a_picture_as_a_chat_does():
+    model, url = tiny_vision.model(), tiny_vision.data_url(tiny_vision.picture(1))
+    with running(model=model, processor=tiny_vision.processor()) as server:
+        answer = respond(server, [user(["Is", {"type": "input_image", "image_url": url}])], max_output_tokens=8)
+    assert answer.output_text == tiny_vision.greedy(model, [tiny_vision.user("Is", 1)])
+
+
 def test_a_streamed_response_that_fails_says_so(server):
     def fail(*_):
         raise MemoryError
@@ -275,9 +289,10 @@ def test_a_schemas_reference_is_never_fetched(server):
         chat(server, response_format=asked)
 
 
-def test_echoed_scores_and_the_text_of_files_have_limits(server, monkeypatch):
+def test_echoed_scores_choices_and_the_text_of_files_have_limits(server, monkeypatch):
     monkeypatch.setattr(service, "MAX_ECHOED_LOGPROBS", 11)
     monkeypatch.setattr("norn.scripts.serve.json_size.LARGEST_DOCUMENT", 5)
     echoed = server.http.post("/v1/completions", json={"prompt": ["abc"] * 2, "echo": True, "logprobs": 1})
     files = server.http.post(CHAT, json=SHORT | {"messages": [user([file_part("a.txt", b"abc")] * 2)]})
-    assert (echoed.status_code, files.status_code) == (413, 413)
+    choices = server.http.post("/v1/completions", json={"prompt": [5] * 125_001, "n": 128})
+    assert [response.status_code for response in (echoed, files, choices)] == [413] * 3
