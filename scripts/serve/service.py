@@ -78,7 +78,8 @@ class Service:
         self, body: GenerationBody, owner: int, emit: Callable[[int, Event | Exception], None]
     ) -> list[Choice]:
         """`emit` hears each event with the index of its choice."""
-        settings, choices, tokens = self._settings(body, owner), [], 0
+        settings, tokens = self._settings(body, owner), 0
+        choices: list[Choice] = []
         for each in body.for_each_prompt():
             with self._refusing(body.prompt_field):
                 prompt = self.engine.with_skimming(self._encode(each), settings)
