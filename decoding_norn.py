@@ -1,33 +1,27 @@
-"""Fast decoding: the model's own blocks, compiled one kind at a time, and on a GPU replayed as one CUDA graph.
-
-A block's weights are inputs of its program, so that one program serves all layers of a kind.
-"""
+"""Fast decoding: the model's own blocks, compiled one kind at a time, and on a GPU replayed as one CUDA graph."""
 
 from collections import OrderedDict
 from collections.abc import Callable
-from copy import deepcopy
 from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from .attention_norn import Entries, Overwritten
 from .cache_norn import LayerState, NornCache
-from .compiled_norn import Example, Program, Programs, can_compile
 from .configuration_norn import NornConfig
+from .decoding_programs import Program, Programs, can_compile
+from .decoding_recipes import block_recipe, head_recipe, named_tensors, tensors_of
 from .kernels_norn import with_fallback
-from .layout_norn import Layout, plan_layout
-from .linear_norn import LOOPED_TOKENS, TOKENS_A_LOOP, CompactLinear, is_bare, is_plain_on_cpu, linear
+from .layout_norn import Layout
+from .linear_norn import LOOPED_TOKENS, TOKENS_A_LOOP, CompactLinear, is_bare, is_plain_on_cpu, linear, replace_layers
 from .memory_layer import MemoryState
-from .positions_norn import Call, NornRotary, locate_tokens
+from .positions_norn import Call
 
 STEP_TOKENS = TOKENS_A_LOOP  # the most that one row reads in a compiled call: a token and its draft
 GRAPHS = 4  # kept, each for the addresses of one cache
-TRACED_ROWS = 6
 OWN_MODULES = (f"{__package__}.", "torch.nn.", "transformers.activations")
 UNSEEN_BY_BLOCKS = ("_name_or_path", "donor", "weights_id", "slot_shares", "auto_map", "transformers_version")
 
@@ -43,15 +37,8 @@ def enable_fast_decoding(model: Any, wait: bool = False) -> Any:
         backbone.fast_decoder = FastDecoder(wait)
     in_8_bits = getattr(model, "is_loaded_in_8bit", False)
     if in_8_bits or (backbone.fast_decoder is not None and can_compile()):  # only compiled code gains from bf16
-        _replace_layers(model, partial(_compacted, in_8_bits=in_8_bits))
+        replace_layers(model, partial(_compacted, in_8_bits=in_8_bits))
     return model
-
-
-def _replace_layers(model: nn.Module, replacement: Callable[[Any], nn.Module]) -> None:
-    for parent in list(model.modules()):
-        for name, layer in parent.named_children():
-            if isinstance(layer, nn.Linear) and is_bare(layer):
-                setattr(parent, name, replacement(layer))
 
 
 @torch.no_grad()
@@ -79,7 +66,7 @@ class Weights(NamedTuple):
 
 
 def _weights_of(module: nn.Module, settings: str) -> Weights:
-    named = _named_tensors(module)
+    named = named_tensors(module)
     are_own = all(type(each).__module__.startswith(OWN_MODULES) for each in module.modules())
     bare = all(map(is_bare, module.modules()))
     are_plain = all(type(each) in (Tensor, nn.Parameter) and each.is_contiguous() for each in named.values())
@@ -87,10 +74,6 @@ def _weights_of(module: nn.Module, settings: str) -> Weights:
     kind = repr((settings, [(name, each.shape, each.dtype) for name, each in named.items()], devices))
     compiles = are_own and bare and are_plain and len(devices) == 1 and devices.pop().type in ("cpu", "cuda")
     return Weights(module, list(named.values()), kind if compiles else None, bare)
-
-
-def _named_tensors(module: nn.Module) -> dict[str, Tensor]:
-    return dict(sorted([*module.named_parameters(), *module.named_buffers()]))
 
 
 class FastDecoder:
@@ -149,9 +132,9 @@ class FastDecoder:
 
     def _blocks(self, config: NornConfig, layers: list[Weights], hidden: Tensor, layout: Layout) -> list[Callable]:
         """What stands for each layer in this step."""
-        shape, planned = (min(len(hidden), 2), hidden.shape[1], hidden.dtype, layout.undoable), _tensors_of(layout)
+        shape, planned = (min(len(hidden), 2), hidden.shape[1], hidden.dtype, layout.undoable), tensors_of(layout)
         programs = {
-            kind: self.programs.find((kind, *shape), hidden.device, partial(_block_recipe, config, module, *shape))
+            kind: self.programs.find((kind, *shape), hidden.device, partial(block_recipe, config, module, *shape))
             for kind, module in {weights.kind: weights.module for weights in layers if weights.kind}.items()
         }
         return [
@@ -167,14 +150,9 @@ class FastDecoder:
         helps = (hidden.is_cpu or type(head) is CompactLinear) and 0 < len(tokens) <= LOOPED_TOKENS
         if self.compiles and helps and weights.kind and hidden.device == weights.tensors[0].device:
             shape = min(len(tokens), 2), hidden.dtype
-            recipe = lambda: HeadRecipe(_skeleton(head), hidden.device, *shape)  # noqa: E731
-            if program := self.programs.find((weights.kind, *shape), hidden.device, recipe):
+            if program := self.programs.find((weights.kind, *shape), hidden.device, partial(head_recipe, head, *shape)):
                 return program([tokens.contiguous(), *weights.tensors])[0].unflatten(0, hidden.shape[:-1])
         return linear(head, hidden)
-
-
-def _tensors_of(tree: Any) -> list[Tensor]:
-    return [leaf.contiguous() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _run_block(
@@ -230,97 +208,3 @@ class Graph:
                 fixed.copy_(given)
         self.graph.replay()
         return self.reading._replace(hidden=self.reading.hidden.clone())
-
-
-def _skeleton(module: nn.Module) -> nn.Module:
-    """A copy without its weights."""
-
-    def hollow(tensor: Tensor) -> Tensor:
-        shape = torch.empty_like(tensor, device="meta")
-        return nn.Parameter(shape, requires_grad=False) if isinstance(tensor, nn.Parameter) else shape
-
-    return deepcopy(module, {id(tensor): hollow(tensor) for tensor in _named_tensors(module).values()})
-
-
-def _with_random_weights(skeleton: nn.Module, device: torch.device) -> tuple[Callable, list[Tensor]]:
-    """The module as a function of its weights and its arguments, and weights under which every part matters."""
-    holder, weights = nn.Sequential(skeleton), []
-    if device.type == "cpu":  # where a trace would not take an nn.Linear to be plain
-        _replace_layers(holder, lambda old: CompactLinear(old.weight, old.bias) if type(old) is nn.Linear else old)
-    for name, shape in (named := _named_tensors(holder[0])).items():
-        spread = 40 if shape.dtype == torch.int8 else 1e-3 if name.endswith("scale") else shape.shape[-1] ** -0.5
-        drawn = torch.randn(shape.shape, device=device) * spread + ("norm" in name)
-        weights.append(drawn.clamp(-127, 127).to(shape.dtype))
-    return lambda tensors, *args: functional_call(holder[0], dict(zip(named, tensors, strict=True)), args), weights
-
-
-class HeadRecipe(NamedTuple):
-    head: Any
-    device: torch.device
-    rows: int  # 2 for any more than one
-    dtype: torch.dtype
-
-    def examples(self) -> list[Example]:
-        run, weights = _with_random_weights(self.head, self.device)
-        return [
-            Example(
-                lambda x, *tensors: [run(tensors, x)],
-                [torch.randn(rows, self.head.in_features, dtype=self.dtype, device=self.device), *weights],
-                [(0,) * (rows > 1), *[()] * len(weights)],
-            )
-            for rows in ((1,) if self.rows == 1 else (TRACED_ROWS, 2, LOOPED_TOKENS))
-        ]
-
-
-class BlockRecipe(NamedTuple):
-    config: NornConfig
-    block: nn.Module
-    device: torch.device
-    rows: int  # 2 for any more than one
-    length: int
-    dtype: torch.dtype
-    undoable: bool
-
-    def examples(self) -> list[Example]:
-        run, weights = _with_random_weights(self.block, self.device)
-        full, many = 2 * (self.config.sliding_window + self.config.largest_bank) + 2, self.rows > 1
-        cases = [(TRACED_ROWS if many else 1, full, 0), (1 + many, 1, 0), (3 if many else 1, full, 3)]
-        return [self._example(run, weights, *case) for case in cases]
-
-    def _example(self, run: Callable, weights: list[Tensor], rows: int, position: int, more_slots: int) -> Example:
-        with self.device:
-            hidden = torch.randn(rows, self.length, self.config.hidden_size, dtype=self.dtype)
-            mask, rotary = torch.ones(rows, self.length, dtype=torch.bool), NornRotary(self.config).to(self.device)
-            tokens = locate_tokens(torch.arange(rows) + position, self.length, mask, None, fresh=False)
-        layout = plan_layout(rotary, tokens._replace(uniform=True), self.dtype, True, self.undoable)
-        state = run(weights, hidden, layout._replace(undoable=True) if self.length > 1 else layout, None)[1]
-        state = state._replace(before=())
-        if (entries := state.attention) is not None:
-            entries = entries.join(entries.span(0, more_slots if self.config.num_slots else 0))
-            drawn = (torch.randn_like(tensor) for tensor in entries[:2])
-            state = state._replace(attention=Entries(*drawn, torch.randint_like(entries.priority, position << 31)))
-        leaves, structure = tree_flatten((hidden, layout, state))
-        inputs = _tensors_of(leaves)
-
-        def step(*tensors: Tensor) -> list[Tensor]:
-            given = iter(tensors)
-            arguments = tree_unflatten(
-                [next(given) if isinstance(each, Tensor) else each for each in leaves], structure
-            )
-            out, after = run(list(given), *arguments)
-            return _tensors_of((out, after.before))
-
-        widths = {id(tensor): 2 for tensor in state.attention or ()}
-        if layout.step is not None:
-            widths |= {id(bias): 3 for bias in (layout.step.window_bias, layout.step.bank and layout.step.bank.visible)}
-        varying = [
-            (0,) * (rows > 1 and leaf is not getattr(layout.step, "heads", None))
-            + ((widths[id(leaf)],) if id(leaf) in widths else ())
-            for leaf in leaves
-            if isinstance(leaf, Tensor)
-        ]
-        return Example(step, [*(each.clone() for each in inputs), *weights], [*varying, *[()] * len(weights)])
-
-
-def _block_recipe(config: NornConfig, block: nn.Module, *shape: Any) -> BlockRecipe:
-    return BlockRecipe(config, _skeleton(block), next(block.parameters()).device, *shape)

@@ -90,18 +90,19 @@ def plan_layout(rotary: NornRotary, tokens: Tokens, dtype: torch.dtype, step: bo
     bank_size, learns = config.largest_bank, torch.is_grad_enabled()
     fused = config.use_kernels and runs_triton(positions) and not (learns or torch.compiler.is_compiling())
     size = FUSED_BLOCK if fused else CPU_BLOCK if positions.is_cpu else GPU_BLOCK
+    rotation = rotary(positions, dtype)
     blocks = [] if step or not config.sliding_window else range(0, positions.shape[1], size)
     return Layout(
         window=config.sliding_window,
         mask=tokens.mask,
         starts=tokens.starts,
-        rotation=rotary(positions, dtype),
+        rotation=rotation,
         base_priority=base_priority(config, tokens),
         fade_in=fade_in,
         faded_out=config.memory_fade_in and inside and not (learns or tokens.uniform),
         in_place=step,
         blocks=[_plan_block(rotary, tokens, slice(first, first + size), bank_size, dtype, fused) for first in blocks],
-        step=_plan_step(rotary, tokens, bank_size, dtype) if step and config.sliding_window else None,
+        step=_plan_step(rotary, tokens, bank_size, rotation) if step and config.sliding_window else None,
         undoable=undoable,
     )
 
@@ -128,8 +129,8 @@ def _look_ahead(window: int, device: torch.device) -> Tensor:
     return torch.arange(LOOK_AHEAD, device=device).clamp(max=window - 1)
 
 
-def _plan_step(rotary: NornRotary, tokens: Tokens, bank_size: int, dtype: torch.dtype) -> Step:
-    window, positions = rotary.config.sliding_window, tokens.positions
+def _plan_step(rotary: NornRotary, tokens: Tokens, bank_size: int, rotation: Rotation) -> Step:
+    window, positions, dtype = rotary.config.sliding_window, tokens.positions, rotation.cos.dtype
     held = (
         window + bank_size if tokens.longest is None else min(window + bank_size, tokens.longest + positions.shape[1])
     )
@@ -142,9 +143,9 @@ def _plan_step(rotary: NornRotary, tokens: Tokens, bank_size: int, dtype: torch.
     if held > window or (tokens.uniform and bank_size):
         leaves = positions >= window if tokens.mask is None else (positions >= window) & tokens.mask
         followers = (positions[..., None] + _look_ahead(window, positions.device)) % window
-        bank = Bank(
-            *_bank_rotations(rotary, positions, dtype), followers, leaves, filled(window, max(held, window + 1))
-        )
+        # While no token has left the window, any rotation will do for the empty bank.
+        rotations = _bank_rotations(rotary, positions, dtype) if held > window else (rotation, rotation)
+        bank = Bank(*rotations, followers, leaves, filled(window, max(held, window + 1)))
     rows, heads = (torch.arange(n, device=place.device) for n in (len(place), rotary.config.num_key_value_heads))
     return Step(filled(0, min(held, window)), rows[:, None, None], heads[:, None], place[..., None], bank)
 

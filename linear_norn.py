@@ -5,6 +5,7 @@ Shapes: N tokens, K input features.
 """
 
 import math
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -57,6 +58,13 @@ def is_plain_on_cpu(layer: nn.Module) -> bool:
     return (
         type(layer) is nn.Linear and type(weight := layer.weight) is nn.Parameter and weight.is_cpu and is_bare(layer)
     )
+
+
+def replace_layers(model: nn.Module, replacement: Callable[[Any], nn.Module]) -> None:
+    for parent in list(model.modules()):
+        for name, layer in parent.named_children():
+            if isinstance(layer, nn.Linear) and is_bare(layer):
+                setattr(parent, name, replacement(layer))
 
 
 def is_bare(module: nn.Module) -> bool:

@@ -36,7 +36,7 @@ from .memory_layer import Memory, MemoryState
 from .option_critic import CriticSamplingMixin, EnergyCritic
 from .option_loop import Halting, run_with_options
 from .option_modules import AdapterBank, DepthRead, MixtureMLP
-from .positions_norn import Call, NornRotary, locate_tokens, mask_and_starts
+from .positions_norn import Call, NornRotary, host_can_read, locate_tokens, mask_and_starts
 from .precision_norn import KEPT_IN_FP32
 from .recall_holograms import Holograms
 from .recall_transcript import Spelling
@@ -326,8 +326,8 @@ class NornModel(NornPreTrainedModel):
         hidden, length = call.hidden, call.hidden.shape[1]
         tokens = locate_tokens(cache.positions[:, 0], length, call.mask, call.starts, fresh=not cache.layers)
         tokens = tokens._replace(pictured=call.pictured, uniform=blocks is not None)
-        closed = cache.system_closed[:, None].expand(-1, length)
-        if call.ids is not None:
+        closed = cache.system_closed[:, None].repeat(1, length)
+        if call.ids is not None and not (call.starts is None and host_can_read(closed) and closed.all()):
             system, closed = find_system_turn(self.config, call.ids, tokens, cache.system_closed)
             tokens = tokens._replace(system=system)
             cache.system_closed.copy_(closed[:, -1])

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from transformers import initialization as init
 
 from .configuration_norn import NornConfig
+from .linear_norn import cpu_product
 from .positions_norn import Tokens, count_since
 from .precision_norn import KeptInFp32, without_autocast
 
@@ -49,9 +50,10 @@ class SlotScorer(KeptInFp32):
 
     def forward(self, x: Tensor, slots: int) -> tuple[Tensor, Tensor]:
         """Each head's part of the lifetime [B, H, T], and each token's remark score [B, T]."""
+        product = cpu_product if x.is_cpu and torch.compiler.is_compiling() else F.linear
         with without_autocast(x.device):
-            hidden = F.silu(F.linear(x.detach().to(self.hidden_weight.dtype), self.hidden_weight, self.hidden_bias))
-            scores = F.linear(hidden, self.score_weight, self.score_bias).float()
+            hidden = F.silu(product(x.detach().to(self.hidden_weight.dtype), self.hidden_weight, self.hidden_bias))
+            scores = product(hidden, self.score_weight, self.score_bias).float()
         lifetimes = _lifetime(scores[..., : self.heads], self.horizon).clamp_(max=HEAD_TURNOVERS * slots)
         return lifetimes.mT, scores[..., self.heads :].sum(-1)
 

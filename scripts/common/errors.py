@@ -12,6 +12,7 @@ EXTRAS = {
     "Stemmer": "eval",
     "accelerated_scan": "bench",
     "bitsandbytes": "nf4",
+    "llguidance": "serve",
     "bm25s": "eval",
     "datasets": "train",
     "fastapi": "serve",

@@ -8,7 +8,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import BitsAndBytesConfig
 
-from norn import NornCache, NornForCausalLM, compiled_norn, decoding_norn, kernels_norn
+from norn import NornCache, NornForCausalLM, decoding_norn, decoding_programs, kernels_norn
+from norn.decoding_recipes import head_recipe
 from norn.linear_norn import CompactLinear, _looped_product
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -25,7 +26,7 @@ def compiling(monkeypatch):
 
 @pytest.fixture
 def nothing_ready(monkeypatch):
-    monkeypatch.setattr(compiled_norn.Programs, "find", lambda *_: None)
+    monkeypatch.setattr(decoding_programs.Programs, "find", lambda *_: None)
 
 
 def eager_and_fast(wait=False):
@@ -56,7 +57,7 @@ def test_compiled_blocks_equal_eager_ones_and_are_found_again_without_building(m
     assert runs
 
     runs.clear()
-    monkeypatch.setattr(compiled_norn, "WORKER", "raise SystemExit(1)")
+    monkeypatch.setattr(decoding_programs, "WORKER", "raise SystemExit(1)")
     assert_same_replies(eager_and_fast()[1], eager, tiny.ids(5, 2))
     assert runs
 
@@ -86,8 +87,8 @@ def test_without_a_compiler_it_is_eager_and_the_weights_stay_as_they_are(monkeyp
 
 def test_a_build_that_fails_gives_one_warning_for_each_program_and_the_same_reply(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path))
-    monkeypatch.setattr(compiled_norn, "cached_assets_path", lambda *_: tmp_path)
-    monkeypatch.setattr(compiled_norn, "WORKER", "raise SystemExit(3)")
+    monkeypatch.setattr(decoding_programs, "cached_assets_path", lambda *_: tmp_path)
+    monkeypatch.setattr(decoding_programs, "WORKER", "raise SystemExit(3)")
     eager, fast = eager_and_fast(wait=True)
     with pytest.warns(RuntimeWarning, match="status 3") as caught:
         assert_same_replies(fast, eager, tiny.ids(20))
@@ -96,10 +97,10 @@ def test_a_build_that_fails_gives_one_warning_for_each_program_and_the_same_repl
 
 def test_a_program_that_disagrees_with_its_function_is_not_kept(monkeypatch, tmp_path):
     monkeypatch.setattr(torch._inductor, "aoti_compile_and_package", lambda *_, **__: None)
-    monkeypatch.setattr(compiled_norn, "_load", lambda *_: lambda inputs: [inputs[0] @ inputs[1].float().T * 1.01])
-    head = decoding_norn._skeleton(torch.nn.Linear(8, 16, bias=False))
+    monkeypatch.setattr(decoding_programs, "_load", lambda *_: lambda inputs: [inputs[0] @ inputs[1].float().T * 1.01])
+    recipe = head_recipe(torch.nn.Linear(8, 16, bias=False), 1, torch.float32)
     with pytest.raises(ValueError, match="disagree"):
-        compiled_norn.build(decoding_norn.HeadRecipe(head, torch.device("cpu"), 1, torch.float32), tmp_path / "a.pt2")
+        decoding_programs.build(recipe, tmp_path / "a.pt2")
     assert not list(tmp_path.iterdir())
 
 

@@ -28,9 +28,9 @@ class _Clock(LogitsProcessor):
         return scores
 
 
-def with_fast_decoding(model: PreTrainedModel) -> PreTrainedModel:
+def twin_of(model: PreTrainedModel) -> PreTrainedModel:
     """A second model on the same weights, so that the first stays as it was loaded."""
-    return deepcopy(model, {id(weight): weight for weight in model.parameters()}).enable_fast_decoding(wait=True)
+    return deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
 
 class TimedSequence:
@@ -75,7 +75,7 @@ class TimedSequence:
         return now(self.model.device) - start
 
     def fast(self, model: PreTrainedModel) -> "TimedSequence":
-        """A copy that goes on with `model`, from `with_fast_decoding`."""
+        """A copy that goes on with `model`, a twin that decodes fast."""
         twin = TimedSequence(model, self.length)
         twin.ids, twin.cache = self.ids, deepcopy(self.cache)
         return twin

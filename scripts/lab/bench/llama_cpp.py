@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 import torch
 
-from ....compiled_norn import wait_for_builds
+from ....decoding_programs import wait_for_builds
 from ...common.loading import load_config, load_tokenizer
 from ...common.prompts import Message, encode_text
 from ..tables import Row

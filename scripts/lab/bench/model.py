@@ -1,14 +1,15 @@
 """Times a Norn model beside its donor through plain `generate`. Each section yields rows of one contender's time."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from ...common.loading import speed_up
 from ..tables import Row
 from ..timing import relative_error, take_turns
-from .generating import TimedSequence, with_fast_decoding
+from .generating import TimedSequence, twin_of
 from .pairs import ModelPair
 
 SHORT_PROMPT = 128
@@ -53,8 +54,8 @@ def _timed(
     return [{"measure": measure, "contender": name, "length": length, **time} for (name, length), time in times.items()]
 
 
-def _read(pair: ModelPair, length: int, plan: TimingPlan, sequences: Sequences) -> Iterator[Row]:
-    new = {(name, length): TimedSequence(model, length) for name, model in pair._asdict().items()}
+def _read(models: dict[str, Any], length: int, plan: TimingPlan, sequences: Sequences) -> Iterator[Row]:
+    new = {(name, length): TimedSequence(model, length) for name, model in models.items()}
     try:
         rows = _timed("prefill", {key: sequence.prefill for key, sequence in new.items()}, plan.rounds)
     except torch.OutOfMemoryError:
@@ -70,7 +71,7 @@ def _add_faster(
     pair: ModelPair, sequences: Sequences, keys: Sequence[tuple[str, int]], plan: TimingPlan
 ) -> Iterator[Row]:
     """Norn with fast decoding, and the donor through torch.compile. Each is checked against its eager step."""
-    fast = with_fast_decoding(pair.norn)
+    fast = twin_of(pair.norn).enable_fast_decoding(wait=True)
     for name, length in keys:
         eager, contender = sequences[name, length], "norn fast" if name == "norn" else "donor compiled"
         if name != "norn" and not plan.compile:
@@ -95,8 +96,8 @@ def _decode(sequences: Sequences, plan: TimingPlan) -> list[Row]:
     return _timed("decode", timers, plan.rounds, patience=float("inf"))
 
 
-def _warm_up(pair: ModelPair) -> None:
-    for model in pair:
+def _warm_up(models: Iterable[Any]) -> None:
+    for model in models:
         sequence = TimedSequence(model, SHORT_PROMPT)
         sequence.prefill()
         sequence.decode(1)
@@ -104,9 +105,12 @@ def _warm_up(pair: ModelPair) -> None:
 
 def short(pair: ModelPair, plan: TimingPlan) -> Iterator[Row]:
     sequences: Sequences = {}
-    _warm_up(pair)
-    yield from _read(pair, SHORT_PROMPT, plan, sequences)
-    yield from _add_faster(pair, sequences, list(sequences), plan)
+    models = pair._asdict()
+    if pair.donor.device.type == "cpu" and not getattr(pair.donor, "is_quantized", False):
+        models["donor with Norn's matmuls"] = speed_up(twin_of(pair.donor))
+    _warm_up(models.values())
+    yield from _read(models, SHORT_PROMPT, plan, sequences)
+    yield from _add_faster(pair, sequences, list(sequences)[:2], plan)
     yield from _decode(sequences, plan)
 
 
@@ -116,7 +120,7 @@ def long(pair: ModelPair, plan: TimingPlan) -> Iterator[Row]:
     _warm_up(pair)
     read = [length for length in plan.lengths if length <= plan.read_up_to]
     for length in read:
-        yield from _read(pair, length, plan, sequences)
+        yield from _read(pair._asdict(), length, plan, sequences)
     for length in plan.lengths[len(read) :]:
         sequences["norn", length] = sequences["norn", read[-1]].moved_on(length)
     # Norn's step has one shape. The donor's is compiled anew for each length, so only for its longest.

@@ -37,7 +37,6 @@ WORKER = (
 # How the files begin whose code can end up in a program.
 TRACED = (
     "attention",
-    "compiled",
     "decoding",
     "kernels",
     "layout",
