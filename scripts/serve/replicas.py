@@ -111,7 +111,9 @@ def running_replicas(
         try:
             handle = serve.run(deployment.bind(load, access), name=name, route_prefix=None, logging_config=quiet)
         except RuntimeError as error:
-            raise OSError(f"a replica could not start: {str(error).strip().splitlines()[-1]}") from error
+            (status,) = serve.status().applications[name].deployments.values()
+            cause = status.message.strip().rpartition("\n")[2]  # the end of the replica's traceback
+            raise OSError(f"a replica could not start: {cause}") from error
         yield handle
 
 

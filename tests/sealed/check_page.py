@@ -176,7 +176,7 @@ def test_errors_are_in_words_and_lose_nothing(page, server):
     add(page, files)
     expect(problems).to_contain_text(["broken.pdf", "empty.txt has no text", "reads only text", "limit of 20,000"])
     send(page, "Why?")
-    expect(problems).to_have_text(["The prompt is over the limit of 20,000 tokens"])
+    expect(problems).to_contain_text(["The prompt is over the limit of 20,000 tokens. Remove a file"])
     expect(page.locator("#question")).to_have_value("Why?")
     button(page, "Remove long.txt").click()
 

@@ -45,6 +45,7 @@ async function call(path, options) {
     if (response.ok) return response;
     if (response.status !== 401) {
       const { error } = await response.json().catch(() => ({}));
+      if (error && response.status === 413) error.message += ". Remove a file, or start a new chat.";
       throw refusal(error ?? { message: `The server answered with error ${response.status}. Try again shortly.` });
     }
     sessionStorage.setItem("key", await askForKey(Boolean(key)));

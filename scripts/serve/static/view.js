@@ -68,7 +68,8 @@ function showDocument({ file, start = 0, end = 0, place = "" }, button) {
   opener = Object.assign(button, { ariaCurrent: "true" });
   $("#viewer-name").textContent = file.name;
   $("#viewer-place").textContent = place;
-  following(() => ($("#viewer").hidden = false));
+  $("#viewer").hidden = false;
+  button.scrollIntoView({ block: "nearest" }); // the conversation has just been narrowed
   const pane = $("#document");
   pane.replaceChildren(...(file.picture ? [element("img", { src: file.picture, alt: file.name })] : blocks(file, start, end)));
   pane.scrollTop = 0;
