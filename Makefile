@@ -1,8 +1,7 @@
 PYTHON ?= python3
-TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: weights gpu demo demo-vision test lint types
+.PHONY: weights gpu demo demo-vision test lint types browser
 
 demo: .venv/core models/norn-135m
 	$(BIN)/python -m norn.scripts.chat.demo models/norn-135m
@@ -17,7 +16,7 @@ models/norn-135m-vision: $(wildcard *.py weights/*) | .venv/vision
 	$(BIN)/norn convert HuggingFaceTB/SmolLM2-135M-Instruct $@ --weights weights/norn-135m.safetensors \
 		--vision google/siglip-base-patch16-224 --projector weights/norn-135m-vision.safetensors --overwrite
 
-test: lint types models/norn-135m models/norn-135m-vision
+test: lint types browser models/norn-135m models/norn-135m-vision
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests -n 2 --dist loadfile
 
 # The kernels' tests, then the speed tables. It needs an NVIDIA GPU and a CUDA build of torch.
@@ -28,6 +27,12 @@ gpu: .venv/dev
 	$(BIN)/norn bench kernel --device cuda --json results/bench-kernel-gpu.json
 	$(BIN)/norn bench model --preset v20-5b --device cuda --rounds 3 --sections short,long,batch,nf4 \
 		--json results/bench-model-gpu.json
+
+# The page's tests need Chromium, and `ip` for a network namespace that has only loopback.
+browser:
+	command -v $${CHROMIUM:-chromium} && command -v ip || { \
+		sudo=$$([ $$(id -u) = 0 ] || echo sudo); $$sudo apt-get update -qq && \
+		$$sudo apt-get install -y -qq --no-install-recommends chromium iproute2 fonts-dejavu-core; }
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -40,7 +45,7 @@ types: .venv/dev
 
 .venv/core: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet "$(TORCH)" --editable .
+	$(BIN)/pip install --quiet --editable .
 	touch $@
 
 .venv/vision: .venv/core

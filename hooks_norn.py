@@ -47,7 +47,7 @@ def check_hooks() -> None:
                 raise ImportError(
                     f"{owner.__name__}.{name}, which Norn builds on, has changed in torch {torch.__version__} with "
                     f"transformers {transformers.__version__}. Update Norn, or: "
-                    "pip install 'torch==2.13.*' 'transformers==5.27.*'"
+                    "pip install 'torch==2.16.*' 'transformers==5.27.*'"
                 )
 
 

@@ -7,19 +7,19 @@ import warnings
 from collections.abc import Callable
 from functools import reduce
 from importlib.util import find_spec
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Result = TypeVar("Result")
-
 FAILED: set[str] = set()  # the kernels that this process has given up
 TRITON_DEVICES = set() if find_spec("triton") is None else {"meta", "cuda"} if torch.version.cuda else {"meta"}
 
 
-def with_fallback(name: str, kernel: Callable[..., Result], public: Callable[..., Result], *args: Any) -> Result:
+def with_fallback[Result](
+    name: str, kernel: Callable[..., Result], public: Callable[..., Result], *args: Any
+) -> Result:
     """A kernel is given up, with one warning, if it fails on arguments that `public` accepts."""
     if name in FAILED:
         return public(*args)

@@ -42,7 +42,7 @@ class RemoteConversation(Dialogue):
         kind, encoded = mimetypes.guess_type(picture)[0] or "image/png", base64.b64encode(picture.read_bytes())
         return {"type": "image_url", "image_url": {"url": f"data:{kind};base64,{encoded.decode()}"}}
 
-    def ask(self, question: str, settings: Settings) -> Generator[Event, None, None]:
+    def ask(self, question: str, settings: Settings) -> Generator[Event]:
         chosen = {name: getattr(settings, name) for name in ("max_tokens", "temperature", "seed", "recall", "skim")}
         body = {
             "model": self.model,
@@ -96,7 +96,7 @@ class RemoteConversation(Dialogue):
             raise ServerError(f"nothing answers at {self.url}; start a server with: norn serve MODEL") from None
         except (OSError, HTTPException) as error:
             raise ServerError(printable(f"the connection to {self.url} failed: {error}")) from None
-        except (ValueError, LookupError, TypeError):
+        except ValueError, LookupError, TypeError:
             raise ServerError(f"{self.url} does not answer as norn serve does") from None
 
     def _connection(self, timeout: float | None) -> tuple[HTTPConnection, str]:
@@ -105,7 +105,7 @@ class RemoteConversation(Dialogue):
             kind = HTTPSConnection if address.scheme == "https" else HTTPConnection
             if address.hostname:
                 return kind(address.hostname, address.port or kind.default_port, timeout=timeout), address.path
-        except (ValueError, HTTPException):
+        except ValueError, HTTPException:
             pass
         raise ValueError(f"{self.url} is not an address such as http://127.0.0.1:8000")
 

@@ -205,7 +205,7 @@ def _is_norn_model(path: Path) -> bool:
         return False
     try:
         return json.loads((path / "config.json").read_bytes())["model_type"] == "norn"
-    except (OSError, ValueError, KeyError, TypeError):  # a damaged model may be replaced too
+    except OSError, ValueError, KeyError, TypeError:  # a damaged model may be replaced too
         return any(map(WEIGHTS.fullmatch, model_files(path)))
 
 

@@ -103,7 +103,7 @@ def encode_in_windows(encode: Callable[[str], list[int]], text: str, limit: int 
     ids: list[int] = []
     shared: dict[int, int] = {}  # one int object for each token of the vocabulary, not for each of the text
     for part in _window_ids(encode, text):
-        ids += map(shared.setdefault, part, part)
+        ids += map(shared.setdefault, part, part, strict=True)
         if limit is not None and len(ids) > limit:
             raise TooManyTokensError(limit)
     return ids

@@ -27,7 +27,7 @@ class AddedWeights(NamedTuple):
     notes: dict[str, Any]  # the donor and settings that they were fitted for, and a sentence on how
 
     @classmethod
-    def of(cls, tensors: dict[str, Tensor], donor: Donor, config: NornConfig, training: str) -> "AddedWeights":
+    def of(cls, tensors: dict[str, Tensor], donor: Donor, config: NornConfig, training: str) -> AddedWeights:
         """In the donor's dtype, but for the parts that always run in fp32."""
         stored = {
             name: tensor.detach().to("cpu", torch.float32 if set(name.split(".")) & set(KEPT_IN_FP32) else donor.dtype)
@@ -39,7 +39,7 @@ class AddedWeights(NamedTuple):
             stored, {"donor": donor.name, "donor_digest": donor.digest, "settings": settings, "training": training}
         )
 
-    def for_config(self, config: NornConfig) -> "AddedWeights":
+    def for_config(self, config: NornConfig) -> AddedWeights:
         """Those that a model of this config has; refuses if any is missing."""
         with torch.device("meta"):
             needed = {
@@ -54,7 +54,7 @@ class AddedWeights(NamedTuple):
         write_tensors(path, self.tensors, {"format": FORMAT, "notes": json.dumps(self.notes)})
 
     @classmethod
-    def load(cls, path: Path, donor: Donor) -> "AddedWeights":
+    def load(cls, path: Path, donor: Donor) -> AddedWeights:
         tensors, notes = read_noted_tensors(path, FORMAT, "a file of added weights", "--save-weights")
         if notes["donor_digest"] != donor.digest:
             raise ValueError(f"{path} was fitted for {notes['donor']}, and {donor.name} has other weights")

@@ -71,7 +71,7 @@ def _turn_markers(tokenizer: PreTrainedTokenizerBase, spelled: list[bytes], cont
         """The ids before, between and after the messages' texts."""
         try:
             ids = encode([{**message, "content": text} for message, text in zip(messages, TEXTS, strict=False)])
-        except (TemplateError, TypeError, ValueError):  # templates refuse the roles that they do not know
+        except TemplateError, TypeError, ValueError:  # templates refuse the roles that they do not know
             return []
         text, ends = b"".join(spelled[token] for token in ids), list(accumulate(len(spelled[token]) for token in ids))
         found = [match.span() for match in re.finditer("|".join(TEXTS).encode(), text)]

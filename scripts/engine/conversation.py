@@ -42,7 +42,7 @@ class Conversation(Dialogue):
     def picture_part(self, picture: Any) -> dict[str, Any]:
         return image_part(picture, self.processor)
 
-    def ask(self, question: str, settings: Settings) -> Generator[Event, None, None]:
+    def ask(self, question: str, settings: Settings) -> Generator[Event]:
         messages = self._followed_by(question)
         for event in self.engine.generate(self._encode(messages), settings):
             if isinstance(event, Done):

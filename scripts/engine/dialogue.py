@@ -38,7 +38,7 @@ class Dialogue(ABC):
         self.outcome = Outcome()  # of the latest reply
 
     @abstractmethod
-    def ask(self, question: str, settings: Settings) -> Generator[Event, None, None]:
+    def ask(self, question: str, settings: Settings) -> Generator[Event]:
         """The turn joins the conversation only once its answer is complete."""
 
     @abstractmethod

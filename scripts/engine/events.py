@@ -28,7 +28,7 @@ class Settings:
     thinking_share: float = 0.75  # of max_tokens
     thinking_budget: int | None = None  # tokens, in place of that share
     tools: list[dict[str, Any]] | None = None  # calls are parsed only when there are tools
-    grammar: "Grammar | None" = None  # what the answer and the calls must follow
+    grammar: Grammar | None = None  # what the answer and the calls must follow
     single_call: bool = False  # the reply ends with its first tool call
     continues: bool = False  # the prompt ends inside the answer
     raw: bool = False  # a plain continuation, with no reasoning or tool calls
@@ -107,7 +107,7 @@ class Done:
     reading_seconds: float  # from submission to the first token
     writing_seconds: float
     surprise: list[float]  # of every token but the last, which the model has not read; empty unless asked for
-    sources: list["Source"]  # what was re-read, by its place in `prompt`
+    sources: list[Source]  # what was re-read, by its place in `prompt`
     dropped_tokens: int  # of the prompt's first, for which the archive had no room
 
     @property

@@ -29,10 +29,10 @@ class Matcher:
     def is_complete(self) -> bool:
         return self._state.is_accepting()
 
-    def copy(self) -> "Matcher":
+    def copy(self) -> Matcher:
         return Matcher(self._vocabulary, self._state.deep_copy())
 
-    def after(self, text: str) -> "Matcher | None":
+    def after(self, text: str) -> Matcher | None:
         """A copy that has read `text`, if the grammar allows that."""
         tokens, copy = self._vocabulary.tokenize_str(text), self.copy()
         return copy if copy._state.try_consume_tokens(tokens) == len(tokens) else None

@@ -43,7 +43,7 @@ class Prompt(NamedTuple):
         """`length`, or the end of the picture that it would cut."""
         return next((stop for start, stop, _ in self.pictures if start < length < stop), length)
 
-    def head(self, length: int) -> "Prompt":
+    def head(self, length: int) -> Prompt:
         length = self.cut_after(length)
         pictures = tuple(picture for picture in self.pictures if picture.stop <= length)
         return self._replace(ids=self.ids[:length], pictures=pictures)

@@ -10,14 +10,13 @@ import sys
 import uuid
 from collections.abc import Callable, Generator
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from transformers.utils.chat_parsing.token_ids import MARKER
 
 from .events import Content, Part, Reasoning, ToolCall
 
-T = TypeVar("T")
-Reading = Generator[None, None, T]
+type Reading[T] = Generator[None, None, T]
 Call = tuple[str, dict[str, Any]]
 
 MAX_DEPTH = 64  # of a call's JSON

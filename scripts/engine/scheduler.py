@@ -39,7 +39,7 @@ class Job:
     `emit` gets its events, of which the last is Done or the exception that ended it.
     """
 
-    def __init__(self, engine: "Engine", prompt: Prompt, settings: Settings, emit: Emit) -> None:
+    def __init__(self, engine: Engine, prompt: Prompt, settings: Settings, emit: Emit) -> None:
         if not prompt.ids:
             raise ValueError("the prompt is empty")
         if (vision := engine.model.get_decoder().vision) is not None:  # now, or it would fail the whole batch

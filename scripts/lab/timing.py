@@ -3,12 +3,11 @@
 import time
 from collections.abc import Callable, Hashable, Mapping
 from statistics import median
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Name = TypeVar("Name", bound=Hashable)
 PATIENCE = 15.0  # seconds, after which a slow measurement takes no round past its second
 
 
@@ -32,7 +31,7 @@ def steady_timer(work: Callable[[], object], device: torch.device) -> Callable[[
     return lambda: seconds_a_call(work, device, calls)
 
 
-def take_turns(
+def take_turns[Name: Hashable](
     timers: Mapping[Name, Callable[[], float]], rounds: int, patience: float = PATIENCE
 ) -> dict[Name, dict[str, Any]]:
     """Runs every timer once a round, in reverse order every other round. Two rounds so cancel a steady drift."""

@@ -1,6 +1,6 @@
 """How a request's JSON is read. An unknown field is ignored; one that we cannot honour is refused."""
 
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -48,10 +48,7 @@ class Schema(BaseModel):
         }
 
 
-Body = TypeVar("Body", bound=Schema)
-
-
-def parse_body(schema: type[Body], text: bytes | bytearray, max_prompt_tokens: int) -> Body:
+def parse_body[Body: Schema](schema: type[Body], text: bytes | bytearray, max_prompt_tokens: int) -> Body:
     allowance = JsonAllowance(max_prompt_tokens * schema.takes_token_ids)
     allowance.spend(text)
     try:

@@ -86,7 +86,7 @@ class ContentPart(Schema):
     file: File | None = None
 
     @model_validator(mode="after")
-    def _has_its_field(self, info: ValidationInfo) -> "ContentPart":
+    def _has_its_field(self, info: ValidationInfo) -> ContentPart:
         if getattr(self, self.type) is None:
             raise ValueError(f"a part of type {self.type} needs the field {self.type}")
         if self.type == "file" and self.file:

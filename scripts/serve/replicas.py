@@ -26,7 +26,7 @@ REPLICA_HEADER = b"x-norn-replica"
 
 
 class Replica:
-    def __init__(self, load: Callable[[], "Service"], access: Access) -> None:
+    def __init__(self, load: Callable[[], Service], access: Access) -> None:
         from ray import serve
 
         from .app import make_app
@@ -68,7 +68,7 @@ def _listen_at_the_nodes_address() -> None:
 @contextmanager
 def running_replicas(
     count: int,
-    load: Callable[[], "Service"],
+    load: Callable[[], Service],
     access: Access,
     limits: Limits,
     name: str,

@@ -4,7 +4,7 @@ import asyncio
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable
 from functools import partial
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple
 
 from fastapi import Depends, Request
 
@@ -16,8 +16,6 @@ from .errors import ApiError, model_failure
 from .fields import Body, Json, parse_body
 from .schema import GenerationBody
 from .service import Choice, Served, Service
-
-T = TypeVar("T")
 
 
 class Step(NamedTuple):
@@ -51,7 +49,7 @@ class Run:
             lambda body: parse_body(schema, body, limits.max_prompt_tokens), limits.max_body_mb * MB
         )
 
-    async def take_body(self, parse: Callable[[bytearray], T], largest: float) -> T:
+    async def take_body[T](self, parse: Callable[[bytearray], T], largest: float) -> T:
         body = await receive_body(self.request, self.service.limits, largest, self._hold)
         self._watcher = asyncio.create_task(self._stop_when_client_leaves())
         if len(body) > SMALL_BODY:
@@ -127,7 +125,7 @@ class Run:
         await client_leaves(self.request)
         self._events.put_nowait(ApiError(*CLIENT_LEFT))
 
-    async def in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
+    async def in_thread[T](self, work: Callable[..., T], *arguments: Any) -> T:
         def unless_client_left() -> T:  # while it waited for a thread
             if self._watcher is None or self._watcher.done():
                 raise ApiError(*CLIENT_LEFT)

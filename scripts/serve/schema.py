@@ -92,7 +92,7 @@ class GenerationBody(Schema):
     def answer_schema(self) -> Json | None:
         return None
 
-    def for_each_prompt(self) -> list["GenerationBody"]:
+    def for_each_prompt(self) -> list[GenerationBody]:
         return [self]
 
     def choices_per_prompt(self) -> int:

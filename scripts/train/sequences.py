@@ -20,8 +20,8 @@ class TokenDocument(NamedTuple):
     ids: Tensor  # int32 [T]
     learned: Tensor  # bool [T]: whether the model is trained to predict the token
 
-    def cut(self, length: int) -> Iterator["TokenDocument"]:
-        return map(TokenDocument, self.ids.split(length), self.learned.split(length))
+    def cut(self, length: int) -> Iterator[TokenDocument]:
+        return map(TokenDocument, self.ids.split(length), self.learned.split(length), strict=True)
 
 
 def text_document(tokenizer: PreTrainedTokenizerBase, text: str) -> TokenDocument:

@@ -25,9 +25,9 @@ class Box(NamedTuple):
     def area(self) -> int:
         return max(self.ymax - self.ymin, 0) * max(self.xmax - self.xmin, 0)
 
-    def iou(self, other: "Box") -> float:
+    def iou(self, other: Box) -> float:
         """Intersection over union."""
-        shared = Box(*map(max, self[:2], other[:2]), *map(min, self[2:], other[2:])).area
+        shared = Box(*map(max, self[:2], other[:2], strict=True), *map(min, self[2:], other[2:], strict=False)).area
         return shared and shared / (self.area + other.area - shared)
 
     def in_pixels(self, width: int, height: int) -> tuple[float, float, float, float]:

@@ -95,7 +95,7 @@ class LayerFitter:
         inputs = self._each_row(stream, block.input_layernorm)
         layout = uncached_layout(NornRotary(config), self._positions, self.dtype, attend)
         stream.copy_(self._each_row(stream, lambda row: block(row, layout)[0]))
-        state.needs.append(sum(map(need_for_slots, changes, stream)))
+        state.needs.append(sum(map(need_for_slots, changes, stream, strict=True)))
         if config.num_slots:
             weights, state.scratch[f"scores.{index}"] = fit_scorer(config, inputs, torch.stack(worth), self.device)
             state.added |= {f"model.layers.{index}.self_attn.scorer.{name}": each for name, each in weights.items()}

@@ -74,13 +74,13 @@ class TimedSequence:
         self.model.zero_grad()
         return now(self.model.device) - start
 
-    def fast(self, model: PreTrainedModel) -> "TimedSequence":
+    def fast(self, model: PreTrainedModel) -> TimedSequence:
         """A copy that goes on with `model`, a twin that decodes fast."""
         twin = TimedSequence(model, self.length)
         twin.ids, twin.cache = self.ids, deepcopy(self.cache)
         return twin
 
-    def compiled(self, calls: int, tokens: int) -> "TimedSequence":
+    def compiled(self, calls: int, tokens: int) -> TimedSequence:
         """A copy of a donor's that decodes through torch.compile, with room in its cache for `calls` of `decode`."""
         twin = TimedSequence(self.model, self.length)
         settings = CompileConfig(dynamic=False, mode="reduce-overhead" if self.ids.is_cuda else "default")
@@ -92,7 +92,7 @@ class TimedSequence:
             twin.cache.update(layer.keys, layer.values, index)
         return twin
 
-    def moved_on(self, length: int) -> "TimedSequence":
+    def moved_on(self, length: int) -> TimedSequence:
         """A copy of a Norn sequence whose counters say that it has read `length` tokens. A step's work is the same."""
         twin = TimedSequence(self.model, length)
         twin.cache, gap = deepcopy(self.cache), length - 1 - self.cache.get_seq_length()

@@ -55,7 +55,7 @@ def compare(form: Form, inputs: list[Tensor], peers: dict[str, Scan], backward: 
             left_out[name] = reason
             continue
         try:
-            errors[name] = max(map(relative_error, ours, _ends(works[name]())))
+            errors[name] = max(map(relative_error, ours, _ends(works[name]()), strict=True))
         except (RuntimeError, OSError) as error:  # out of memory, a length it does not take, or no compiler
             left_out[name] = f"{type(error).__name__}: {str(error).strip().splitlines()[0][:120]}"
     disagreeing = [name for name, error in errors.items() if not error < tolerance]

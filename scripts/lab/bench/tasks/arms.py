@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 class Arm(NamedTuple):
     name: str
     overrides: dict[str, Any] | None  # NornConfig fields; None is transformers' own Llama, with full attention
-    optimizer: Callable[["PreTrainedModel", float], "Optimizer"] | None = (
+    optimizer: Callable[[PreTrainedModel, float], Optimizer] | None = (
         None  # from the model and the peak learning rate; default: AdamW
     )
 

@@ -62,7 +62,7 @@ def time_kernels(device: torch.device) -> list[Row]:
         works = {
             name: partial(run, path, *(x.clone().requires_grad_() for x in inputs)) for name, path in paths.items()
         }
-        error = max(map(relative_error, works["fla"](), works["norn"]()))
+        error = max(map(relative_error, works["fla"](), works["norn"](), strict=True))
         times = take_turns({name: steady_timer(work, device) for name, work in works.items()}, ROUNDS)
         seconds = {f"{name}_seconds": round(time["seconds"], 6) for name, time in times.items()}
         table.append({"tokens": length, "rows": rows, **seconds, "relative_error": round(error, 5)})

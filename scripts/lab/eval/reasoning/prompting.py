@@ -20,7 +20,7 @@ EXAMPLES = (
     ("A spider sits on a wall. A fly joins it. How many legs are on the wall?", "Answer: 14"),
 )
 
-Replies = Generator[tuple[str, ModelReply], None, None]
+Replies = Generator[tuple[str, ModelReply]]
 
 
 class Prompting(NamedTuple):

@@ -77,5 +77,5 @@ class ServedModel:
             reason = f"{error} {error.__cause__ or ''}"
             reason = reason.replace(self.key, "[key]") if self.key else reason
             raise OSError(f"{self.url}: {reason[:LONGEST_ERROR]}") from None
-        except (AttributeError, LookupError, TypeError, ValueError):  # the client does not check what it is sent
+        except AttributeError, LookupError, TypeError, ValueError:  # the client does not check what it is sent
             raise ValueError(f"{self.url} does not answer as an OpenAI-compatible server does") from None

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from itertools import zip_longest
 from random import Random
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from . import GROUPS, QUESTIONS, gym, procedures, published, puzzles
 from .forms import IMPOSSIBLE
 from .grading import Problem
 
-Item = TypeVar("Item")
 Task = Callable[[Random], Problem | None]
 
 TASKS: dict[str, tuple[Task, ...]] = {
@@ -63,7 +62,7 @@ def build_suite(seed: int, groups: Sequence[str], gsm8k: str, arc_easy: str) -> 
     return _interleave(by_group)
 
 
-def _share(total: int, takers: Sequence[Item], taker: Item) -> int:
+def _share[Item](total: int, takers: Sequence[Item], taker: Item) -> int:
     return len(range(takers.index(taker), total, len(takers)))
 
 
