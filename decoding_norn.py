@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from .attention_norn import Entries, Overwritten
 from .cache_norn import LayerState, NornCache
@@ -133,14 +134,14 @@ class FastDecoder:
     def _blocks(self, config: NornConfig, layers: list[Weights], hidden: Tensor, layout: Layout) -> list[Callable]:
         """What stands for each layer in this step."""
         shape, planned = (min(len(hidden), 2), hidden.shape[1], hidden.dtype, layout.undoable), tensors_of(layout)
-        programs = {
+        programs: dict[str | None, Program | None] = {
             kind: self.programs.find((kind, *shape), hidden.device, partial(block_recipe, config, module, *shape))
             for kind, module in {weights.kind: weights.module for weights in layers if weights.kind}.items()
         }
         return [
             partial(_run_block, program, planned, weights)
             if (program := programs.get(weights.kind))
-            else weights.module  # type: ignore[arg-type]
+            else weights.module
             for weights in layers
         ]
 
@@ -171,7 +172,8 @@ def _run_block(
         LayerState(
             state.attention and Overwritten(take(), Entries(take(), take(), take()), take()),
             None,
-            *(memory and MemoryState(take(), take()) for memory in (state.memory, state.second_memory)),
+            state.memory and MemoryState(take(), take()),
+            state.second_memory and MemoryState(take(), take()),
         )
         for _ in range(hidden.shape[1])
     )
@@ -191,7 +193,7 @@ class Graph:
     """One step's launches, which are replayed on new inputs. Capturing it runs nothing."""
 
     def __init__(self, stream: torch.cuda.Stream, read: Callable[[Call], Any], call: Call) -> None:
-        self.graph, self.call = torch.cuda.CUDAGraph(), Call(*(each if each is None else each.clone() for each in call))
+        self.graph, self.call = torch.cuda.CUDAGraph(), tree_map_only(Tensor, Tensor.clone, call)
 
         def capture() -> Any:  # torch.cuda.graph would also collect garbage and empty the allocator's cache
             self.graph.capture_begin(capture_error_mode="thread_local")

@@ -80,7 +80,7 @@ def can_compile() -> bool:
 def _code_and_hardware() -> str:
     files = sorted(path for path in Path(__file__).parent.glob("*.py") if path.name.startswith(TRACED))
     code = [path.read_text(encoding="utf-8") for path in files]
-    cpu = sorted(getattr(torch.cpu, "get_capabilities", dict)().items())
+    cpu = sorted(torch.cpu.get_capabilities().items())
     return _digest(code, torch.__version__, platform.machine(), platform.libc_ver(), cpu)
 
 

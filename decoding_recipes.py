@@ -95,8 +95,10 @@ class BlockRecipe(NamedTuple):
         state = state._replace(before=())
         if (entries := state.attention) is not None:
             entries = entries.join(entries.span(0, more_slots if self.config.num_slots else 0))
-            drawn = (torch.randn_like(tensor) for tensor in entries[:2])
-            state = state._replace(attention=Entries(*drawn, torch.randint_like(entries.priority, position << 31)))
+            keys, values = torch.randn_like(entries.keys), torch.randn_like(entries.values)
+            state = state._replace(
+                attention=Entries(keys, values, torch.randint_like(entries.priority, position << 31))
+            )
         leaves, structure = tree_flatten((hidden, layout, state))
         inputs = tensors_of(leaves)
 

@@ -140,6 +140,5 @@ def attend_in_spans(window: Part, bank: Part | None) -> Tensor:
         return *(tensor.contiguous() for tensor in (part.queries.transpose(1, 2), *part[1:])), part.keys.shape[2]
 
     out, programs = window.queries.new_empty(rows, length, all_heads, width), triton.cdiv(length, queries) * all_heads
-    options = {"S": tiling, "num_warps": 4, "num_stages": 2}
-    launch(attention_kernel, rows * programs, *arguments(window), *arguments(bank), out, length, **options)
+    launch(attention_kernel, rows * programs, *arguments(window), *arguments(bank), out, length, S=tiling, num_stages=2)
     return out.transpose(1, 2)

@@ -36,6 +36,9 @@ ONLY_GENERATES = "enable_fast_decoding() made this model's weights compact, so i
 class CompactLinear(nn.Linear):
     """Its weights are bf16 under fp32 activations, or int8 with a `scale` for each row."""
 
+    bias: Any
+    scale: Tensor | None
+
     def __init__(self, weight: Tensor, bias: nn.Parameter | None, scale: Tensor | None = None) -> None:
         super().__init__(weight.shape[1], len(weight), bias=False, device="meta")
         self.weight, self.bias, self.training = nn.Parameter(weight, requires_grad=False), bias, False
@@ -124,10 +127,10 @@ def _widen(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
 
 def _widened_product(x: Tensor, weight: Tensor, scale: Tensor | None, any_layout: bool) -> Tensor:
     wide, rows, outs = x.float() if x.dtype in EMULATED else x, -(-WIDENED // weight.shape[1]), []
-    product = F.linear if torch.is_grad_enabled() else lambda *pair: cpu_product(*pair, None, any_layout)
     for start in range(0, len(weight), rows):
         part = _widen(weight[start : start + rows], None if scale is None else scale[start : start + rows], wide.dtype)
-        outs.append(product(wide, part).to(x.dtype))
+        out = F.linear(wide, part) if torch.is_grad_enabled() else cpu_product(wide, part, None, any_layout)
+        outs.append(out.to(x.dtype))
     return outs[0] if len(outs) == 1 else torch.cat(outs, -1)
 
 

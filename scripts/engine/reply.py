@@ -40,7 +40,8 @@ class Reply:
         self._budget = default_budget if settings.thinking_budget is None else settings.thinking_budget
 
         thinking = opens_turn and tokenizer.decode(prompt[-PROMPT_TAIL:]).rstrip().endswith("<think>")
-        self._parser = ReplyParser(settings.tools, opens_turn, thinking, self._grammar and self._grammar.accepts_call)
+        accepts_call = self._grammar.accepts_call if self._grammar else None
+        self._parser = ReplyParser(settings.tools, opens_turn, thinking, accepts_call)
         self._decoder = TokenIdDecoder(tokenizer)  # a control token that is spelled out stays text
         if not opens_turn:
             self._decoder.feed(self._new_line)  # SentencePiece drops the leading space of the first token it decodes

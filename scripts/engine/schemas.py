@@ -46,7 +46,7 @@ def _check_size(schema: Schema) -> None:
 def _are_distinct_constants(options: Any) -> bool:
     if not isinstance(options, list):
         return False
-    values = [option.get("const", []) if isinstance(option, dict) else [] for option in options]
+    values: list[Any] = [option.get("const", []) if isinstance(option, dict) else [] for option in options]
     return len({value for value in values if not isinstance(value, dict | list)}) == len(values)
 
 

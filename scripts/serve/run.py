@@ -13,7 +13,7 @@ from ..engine.scheduler import Job
 from . import MB
 from .body import CLIENT_LEFT, SMALL_BODY, client_leaves, receive_body
 from .errors import ApiError, model_failure
-from .fields import Body, Json, parse_body
+from .fields import Json, Schema, parse_body
 from .schema import GenerationBody
 from .service import Choice, Served, Service
 
@@ -42,7 +42,7 @@ class Run:
         self._watcher: asyncio.Task | None = None
         self._unsent: deque[Job] = deque()
 
-    async def parse(self, schema: type[Body]) -> Body:
+    async def parse[Body: Schema](self, schema: type[Body]) -> Body:
         """Takes JSON whatever the Content-Type says, since Ollama's users send none."""
         limits = self.service.limits
         return await self.take_body(

@@ -178,7 +178,7 @@ def _after(
 
 def _drafts(clients: dict[str, Client], requests: Requests, rounds: int) -> Iterator[Row]:
     """Greedy replies, each of which both servers write in turn."""
-    cases = {"a quotation": requests.quotation, "a story": partial(requests.story, 0)}
+    cases: dict[str, Callable] = {"a quotation": requests.quotation, "a story": partial(requests.story, 0)}
     for measure, messages in cases.items():
         answers: dict[str, list[Answer]] = {name: [] for name in clients}
         for number in range(min(2 * rounds, len(ANIMALS))):
