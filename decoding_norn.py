@@ -3,7 +3,6 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ from .decoding_programs import Program, Programs, can_compile
 from .decoding_recipes import block_recipe, head_recipe, named_tensors, tensors_of
 from .kernels_norn import with_fallback
 from .layout_norn import Layout
-from .linear_norn import LOOPED_TOKENS, TOKENS_A_LOOP, CompactLinear, is_bare, is_plain_on_cpu, linear, replace_layers
+from .linear_norn import LOOPED_TOKENS, TOKENS_A_LOOP, CompactLinear, is_bare, linear, make_compact
 from .memory_layer import MemoryState
 from .positions_norn import Call
 
@@ -36,25 +35,10 @@ def enable_fast_decoding(model: Any, wait: bool = False) -> Any:
     backbone = model.eval().get_decoder()
     if not backbone.config.has_block_options:  # those decide on the host what to run
         backbone.fast_decoder = FastDecoder(wait)
-    in_8_bits = getattr(model, "is_loaded_in_8bit", False)
-    if in_8_bits or (backbone.fast_decoder is not None and can_compile()):  # only compiled code gains from bf16
-        replace_layers(model, partial(_compacted, in_8_bits=in_8_bits))
+    # Only compiled code gains from bf16, but any gains from leaving bitsandbytes' own int8 products.
+    if getattr(model, "is_loaded_in_8bit", False) or (backbone.fast_decoder is not None and can_compile()):
+        make_compact(model)
     return model
-
-
-@torch.no_grad()
-def _compacted(layer: Any, in_8_bits: bool) -> nn.Module:
-    """A step takes as long as reading the weights, so they are kept in the fewest bits that hold them exactly."""
-    weight = layer.weight
-    if hasattr(weight, "SCB"):  # bitsandbytes' int8, with each row's largest magnitude
-        return CompactLinear(weight.data, layer.bias, (layer.state.SCB if weight.SCB is None else weight.SCB) / 127)
-    if in_8_bits and type(layer) is nn.Linear:  # the output head, which bitsandbytes leaves because it may be tied
-        # transformers would take an import statement to mean that the model needs bitsandbytes.
-        numbers, largest, _ = import_module("bitsandbytes.functional").int8_vectorwise_quant(weight.half())
-        return CompactLinear(numbers, layer.bias, largest / 127)
-    if is_plain_on_cpu(layer) and weight.dtype == torch.float32 and torch.equal(narrow := weight.bfloat16(), weight):
-        return CompactLinear(narrow, layer.bias)
-    return layer
 
 
 class Weights(NamedTuple):

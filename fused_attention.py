@@ -130,7 +130,7 @@ def attend_in_spans(window: Part, bank: Part | None) -> Tensor:
     rows, all_heads, length, width = window.queries.shape
     heads, padded = window.keys.shape[1], max(triton.next_power_of_2(width), 16)
     exact = window.keys.dtype == torch.float32
-    queries, keys = (32, 32) if exact or padded > 128 else (64, 64)
+    queries, keys = 32 if exact or padded > 128 else 64, 32 if exact or padded > 64 else 64  # more would spill
     scale, precision = math.log2(math.e) / math.sqrt(width), "tf32x3" if exact else "tf32"
     tiling = Tiling(heads, all_heads // heads, width, padded, queries, keys, scale, precision)
 

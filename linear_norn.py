@@ -6,7 +6,8 @@ Shapes: N tokens, K input features.
 
 import math
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -61,6 +62,25 @@ def is_plain_on_cpu(layer: nn.Module) -> bool:
     return (
         type(layer) is nn.Linear and type(weight := layer.weight) is nn.Parameter and weight.is_cpu and is_bare(layer)
     )
+
+
+def make_compact(model: nn.Module) -> None:
+    """A step takes as long as reading the weights, so they are kept in the fewest bits that hold them exactly."""
+    replace_layers(model, partial(_compacted, in_8_bits=getattr(model, "is_loaded_in_8bit", False)))
+
+
+@torch.no_grad()
+def _compacted(layer: Any, in_8_bits: bool) -> nn.Module:
+    weight = layer.weight
+    if hasattr(weight, "SCB"):  # bitsandbytes' int8, with each row's largest magnitude
+        return CompactLinear(weight.data, layer.bias, (layer.state.SCB if weight.SCB is None else weight.SCB) / 127)
+    if in_8_bits and type(layer) is nn.Linear:  # the output head, which bitsandbytes leaves because it may be tied
+        # transformers would take an import statement to mean that the model needs bitsandbytes.
+        numbers, largest, _ = import_module("bitsandbytes.functional").int8_vectorwise_quant(weight.half())
+        return CompactLinear(numbers, layer.bias, largest / 127)
+    if is_plain_on_cpu(layer) and weight.dtype == torch.float32 and torch.equal(narrow := weight.bfloat16(), weight):
+        return CompactLinear(narrow, layer.bias)
+    return layer
 
 
 def replace_layers(model: nn.Module, replacement: Callable[[Any], nn.Module]) -> None:

@@ -25,7 +25,7 @@ from transformers import (
 from ...configuration_norn import NornConfig
 from ...contents_norn import SETTINGS, TOKENIZER, WEIGHTS, check_intact, locate_donor
 from ...hub_norn import refuse_mismatched, refuse_missing
-from ...linear_norn import cpu_product, is_plain_on_cpu
+from ...linear_norn import cpu_product, is_plain_on_cpu, make_compact
 from ...modeling_norn import NornForCausalLM
 from ...precision_norn import allow_nf4_repacking
 from .devices import pick_device, pick_dtype
@@ -132,6 +132,8 @@ def load_model(
         model.config.donor = locate_donor(model.config.donor)
     else:
         refuse_missing(name, report["missing_keys"])
+    if eight_bit:
+        make_compact(model)
     allow_nf4_repacking(model, only_generates and precision == torch.bfloat16)  # its kernel has no other precision
     return model
 

@@ -79,6 +79,7 @@ def test_bench_model_adds_sections_to_one_file(folders, tmp_path):
 
     curves = model.seconds_by_length(results["rows"], "decode")
     lengths = {"norn": [32, 64, 128, 5000], "donor": [32, 64, 128], "norn in NF4": [128], "donor in NF4": [128]}
+    lengths |= {"norn fast": lengths["norn"], "norn fast in NF4": [128], "donor with Norn's matmuls": [128]}
     assert {name: list(curve) for name, curve in curves.items()} == lengths
     assert [row["length"] for row in results["rows"] if "not read" in row.get("cache", "")] == [5000]
     assert "decode, norn against donor" in output
@@ -112,7 +113,7 @@ def test_compiled_contenders_are_checked_against_eager_ones(pair, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda call, **_: compile(call, backend="eager"))  # traces, builds nothing
     rows = list(model.short(pair, model.TimingPlan([], 1, rounds=2, tokens=1, compile=True)))
     timed = {row["contender"] for row in rows if row["measure"] == "decode" and "seconds" in row}
-    assert timed == {"norn", "donor", "norn compiled", "donor compiled"}
+    assert timed == {"norn", "donor", "norn fast", "donor compiled", "donor with Norn's matmuls"}
     assert [row["relative_error"] < 1e-4 for row in rows if row["measure"] == "agreement"] == [True, True]
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ...common.arguments import Device, Dtype, FourBit, Json, Model, Seed, names, numbers
+from ...common.arguments import Device, Dtype, EightBit, FourBit, Json, Model, Seed, names, numbers
 from .choices import ARMS, PRESSES, QUESTION_ARMS, READERS, RULER_TASKS, SWAPS, TASKS, ModelSource, case_counts
 from .reasoning import eval_reasoning
 
@@ -64,6 +64,7 @@ def questions_command(
     device: Device = "auto",
     dtype: Dtype = "auto",
     four_bit: FourBit = False,
+    eight_bit: EightBit = False,
     json: Json = None,
 ) -> None:
     """Questions about what a long document says, beside the donor with the right paragraph and behind BM25."""
@@ -81,7 +82,7 @@ def questions_command(
         seed=seed,
         batch_size=batch_size,
     )
-    run(_load_arms(arms, QUESTION_ARMS, ModelSource(model, donor, device, dtype, four_bit)), options, json)
+    run(_load_arms(arms, QUESTION_ARMS, ModelSource(model, donor, device, dtype, four_bit, eight_bit)), options, json)
 
 
 @app.command("recall")
@@ -138,12 +139,13 @@ def text_command(
     device: Device = "auto",
     dtype: Dtype = "auto",
     four_bit: FourBit = False,
+    eight_bit: EightBit = False,
     json: Json = None,
 ) -> None:
     """KL divergence from the donor, and perplexity, by position."""
     from .text import TextOptions, run
 
-    loaded = _load_arms(arms, ARMS, ModelSource(model, donor, device, dtype, four_bit))
+    loaded = _load_arms(arms, ARMS, ModelSource(model, donor, device, dtype, four_bit, eight_bit))
     options = TextOptions(sources=text or [], length=length, documents=documents, every=score_every, seed=seed)
     run(loaded, options, json)
 

@@ -31,8 +31,8 @@ class Arms:
     def __init__(self, source: ModelSource, chosen: Sequence[str]) -> None:
         self.source = source
         self.skim = False  # whether documents that are asked about are skimmed, by the arms that have an archive
-        norn = load_norn(source.model, source.device, source.dtype, source.four_bit)
-        self._held: dict[tuple[str, bool], Any] = {("norn", source.four_bit): norn}
+        norn = load_norn(source.model, source.device, source.dtype, source.four_bit, eight_bit=source.eight_bit)
+        self._held: dict[tuple[str, bool], Any] = {("norn", source.is_quantised): norn}
         self.config, self.tokenizer = norn.config, load_tokenizer(source.model)
         self.device, self.dtype = norn.device, str(norn.dtype).removeprefix("torch.")
         self.donor = source.donor or self.config.donor
@@ -83,7 +83,7 @@ class Arms:
         return {name: arms for name in served if (arms := [arm for arm in served[name] if arm in self.chosen])}
 
     def model(self, name: str, quantised: bool = True) -> PreTrainedModel:
-        key = name, self.source.four_bit and quantised
+        key = name, self.source.is_quantised and quantised
         if key not in self._held:
             self.release()
             window = {"sliding_window": self.window, "num_sinks": WINDOW_SINKS, "slot_span": 0, "full_prefill": False}
@@ -92,7 +92,8 @@ class Arms:
                 "window": {**window, "num_slots": 0, "memory_layers": [], "adapter_bank": False, "archive_tokens": 0},
             }
             folder = self.require_donor() if name == "donor" else self.source.model
-            self._held[key] = load_model(folder, self.source.device, self.dtype, key[1], **overrides.get(name, {}))
+            bits = {"four_bit": self.source.four_bit and quantised, "eight_bit": self.source.eight_bit and quantised}
+            self._held[key] = load_model(folder, self.source.device, self.dtype, **bits | overrides.get(name, {}))
         return self._held[key]
 
     def release(self) -> None:

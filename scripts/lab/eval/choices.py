@@ -24,6 +24,16 @@ class ModelSource(NamedTuple):
     device: str
     dtype: str
     four_bit: bool
+    eight_bit: bool = False
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.four_bit or self.eight_bit
+
+    @property
+    def quantisation(self) -> dict[str, bool]:
+        """As a results file states it."""
+        return {"4bit": self.four_bit} | ({"8bit": True} if self.eight_bit else {})
 
 
 def case_counts(text: str) -> dict[str, int]:

@@ -212,16 +212,14 @@ def run(arms: Arms, options: QuestionOptions, path: Path | None) -> None:
     if readers := [arm for arm in arms.chosen if arm in DONOR_READERS]:
         name = arms.require_donor()
         identities |= {arm: {"model": name, "donor_files": files_digest(name)} for arm in readers}
-        donor = speed_up(load_model(name, arms.source.device, arms.dtype, arms.source.four_bit))
+        donor = speed_up(
+            load_model(name, arms.source.device, arms.dtype, arms.source.four_bit, eight_bit=arms.source.eight_bit)
+        )
     settings = {"measure": "questions", "seed": options.seed, "skim": options.skim, "dtype": arms.dtype}
-    with open_arm_results(
-        path, settings | {"4bit": arms.source.four_bit}, identities, summarise, plot_questions
-    ) as results:
+    with open_arm_results(path, settings | arms.source.quantisation, identities, summarise, plot_questions) as results:
         for length in options.lengths:
             for source in options.sources:
-                passage_set = read_passage_set(
-                    source, options.questions, options.seed
-                )  # afresh, since filler is used up
+                passage_set = read_passage_set(source, options.questions, options.seed)  # afresh: filler is used up
                 document = build_document(arms.tokenizer, passage_set, options.text, length, options.seed)
                 if not document.cases:
                     raise ValueError(f"{source} has no question with a short answer in its first {length} tokens")

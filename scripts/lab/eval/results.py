@@ -94,7 +94,7 @@ def open_model_results(
     path: Path | None, settings: Row, arms: Arms, summarise: Summarise, plot: Plot
 ) -> AbstractContextManager[ArmResults]:
     """`open_arm_results`, for a model and its controls."""
-    settings = {**settings, "dtype": arms.dtype, "4bit": arms.source.four_bit, "skim": arms.skim}
+    settings = {**settings, "dtype": arms.dtype, **arms.source.quantisation, "skim": arms.skim}
     identities = dict(arms.identities)
     # Divergences are measured from the donor, so with a reference every arm depends on it.
     dependent = [arm for arm in identities if "reference" in settings or arm in ("donor", *PRESSES)]

@@ -120,13 +120,13 @@ def measure(
     arms: Arms, name: str, served: list[str], pairs: list[TextPair], results: ArmResults, donor_head: nn.Linear
 ) -> None:
     pairs = [pair for pair in pairs if results.lacking(served, pair.name)]
-    against_itself = arms.source.four_bit and name != "donor"
+    against_itself = arms.source.is_quantised and name != "donor"
     if against_itself:
         for pair in pairs:  # all at once, so that each model is loaded once
             reference(arms, name, pair, results)
     for pair in pairs:
         lacking, donor = results.lacking(served, pair.name), reference(arms, "donor", pair, results)
-        if name == "donor" and not arms.source.four_bit:
+        if name == "donor" and not arms.source.is_quantised:
             rows = score(pair, donor_head, {name: donor}, {})
         else:
             model, references = arms.model(name), {"kl": (donor_head, donor)}
