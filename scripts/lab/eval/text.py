@@ -122,6 +122,7 @@ def measure(
     pairs = [pair for pair in pairs if results.lacking(served, pair.name)]
     against_itself = arms.source.is_quantised and name != "donor"
     if against_itself:
+        own_head = arms.model(name, quantised=False).lm_head  # int8 reaches the head too
         for pair in pairs:  # all at once, so that each model is loaded once
             reference(arms, name, pair, results)
     for pair in pairs:
@@ -131,7 +132,7 @@ def measure(
         else:
             model, references = arms.model(name), {"kl": (donor_head, donor)}
             if against_itself:
-                references["kl_unquantised"] = model.lm_head, reference(arms, name, pair, results)
+                references["kl_unquantised"] = own_head, reference(arms, name, pair, results)
             rows = score(pair, model.lm_head, hidden_states(arms, model, lacking, pair), references)
         for arm in lacking:
             results.add(arm, {pair.name: rows[arm]})
