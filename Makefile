@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: weights gpu demo demo-vision test lint types browser
+.PHONY: weights gpu gpu-rehearsal demo demo-vision test lint types browser
 
 demo: .venv/core models/norn-135m
 	$(BIN)/python -m norn.scripts.chat.demo models/norn-135m
@@ -19,14 +19,30 @@ models/norn-135m-vision: $(wildcard *.py weights/*) | .venv/vision
 test: lint types browser models/norn-135m models/norn-135m-vision
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests -n 2 --dist loadfile
 
-# The kernels' tests, then the speed tables. It needs an NVIDIA GPU and a CUDA build of torch.
-gpu: .venv/dev
-	$(BIN)/python -c "import torch; torch.cuda.init()"
+# The kernels' tests, then the speed tables. It needs an NVIDIA GPU; `make gpu-rehearsal` runs each line on a CPU.
+DEVICE := cuda
+TABLES := results
+WORKERS := 8
+PRESET := v20-5b
+SCAN := --lengths 4096,65536
+LONG := --lengths 4096,32768,131072 --read-up-to 32768
+RECALL := --tokens 131072
+TIMED := --preset $(PRESET) --device $(DEVICE) --rounds 3 --json $(TABLES)/bench-model-gpu.json
+
+gpu: .venv/dev models/norn-135m
+	$(BIN)/python -c "import torch; torch.ones(1, device='$(DEVICE)')"
 	$(BIN)/pip install --quiet --editable ".[bench]"
-	OMP_NUM_THREADS=1 $(BIN)/pytest tests/model/test_fused_titans_hrr.py tests/model/test_titans_hrr_scan.py -n 8 -k "not compiles"
-	$(BIN)/norn bench kernel --device cuda --json results/bench-kernel-gpu.json
-	$(BIN)/norn bench model --preset v20-5b --device cuda --rounds 3 --sections short,long,batch,nf4 \
-		--json results/bench-model-gpu.json
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/model/test_fused_*.py tests/model/test_titans_hrr_scan.py \
+		tests/model/test_decoding_norn.py tests/model/test_drafts.py -n $(WORKERS) --dist worksteal -k "not compiles"
+	$(BIN)/norn bench kernel --device $(DEVICE) $(SCAN) --rounds 3 --no-compile --json $(TABLES)/bench-kernel-gpu.json
+	$(BIN)/norn bench model $(TIMED) --sections short
+	$(BIN)/norn bench model $(TIMED) --sections long,batch,nf4 $(LONG) --no-compile
+	$(BIN)/norn bench memory --device $(DEVICE) --json $(TABLES)/memory-gpu.json
+	$(BIN)/norn bench recall models/norn-135m LICENSE --device $(DEVICE) $(RECALL) --json $(TABLES)/bench-recall-gpu.json
+
+gpu-rehearsal:
+	$(MAKE) gpu DEVICE=cpu TABLES=runs WORKERS=2 PRESET=small SCAN="--lengths 64" RECALL="--tokens 8192" \
+		LONG="--lengths 256,1024 --read-up-to 256"
 
 # The page's tests need Chromium, and `ip` for a network namespace that has only loopback.
 browser:

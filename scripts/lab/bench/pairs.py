@@ -43,8 +43,8 @@ def load_pair(name: str, donor: str | None, device: str, dtype: str, four_bit: b
 
 
 def preset_config(name: str) -> NornConfig:
-    """With a converted model's sinks and slots."""
-    return NornConfig.from_preset(name, num_sinks=4, num_slots=512)
+    """With a converted model's sinks and slots, and Qwen3's norms."""
+    return NornConfig.from_preset(name, num_sinks=4, num_slots=512, qk_norm=True)
 
 
 def qwen3_like(config: NornConfig) -> Qwen3Config:
