@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import initialization as init
 
 from .configuration_norn import NornConfig
 from .kernels_norn import Part, attend, with_fallback
@@ -80,20 +81,43 @@ class NornRMSNorm(nn.Module):
         return self.weight * F.rms_norm(x, x.shape[-1:], eps=self.eps)
 
 
+class ZeroCenteredNorm(NornRMSNorm):
+    """Its weight is the gain less 1. The sum is taken in fp32, where it is exact."""
+
+    def reset_parameters(self) -> None:
+        init.zeros_(self.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (F.rms_norm(x.float(), x.shape[-1:], eps=self.eps) * (1 + self.weight.float())).to(x.dtype)
+
+
+def make_norm(config: NornConfig, size: int | None = None) -> NornRMSNorm:
+    kind = ZeroCenteredNorm if config.zero_centered_norms else NornRMSNorm
+    return kind(size or config.hidden_size, config.rms_norm_eps)
+
+
 class NornAttention(nn.Module):
     def __init__(self, config: NornConfig, index: int) -> None:
         super().__init__()
         self.config = config
         slots = config.layer_slots[index]
-        self.bank_size = config.num_sinks + slots
+        self.is_local = config.attending(index).is_local
+        self.bank_size = 0 if self.is_local else config.num_sinks + slots
         self.head_dim, self.dropout = config.head_dim, config.attention_dropout
         query_size, key_size = config.num_attention_heads * self.head_dim, config.num_key_value_heads * self.head_dim
-        self.q_proj = nn.Linear(config.hidden_size, query_size, bias=config.attention_bias)
-        self.k_proj = nn.Linear(config.hidden_size, key_size, bias=config.attention_bias)
-        self.v_proj = nn.Linear(config.hidden_size, key_size, bias=config.attention_bias)
+        self.is_fused, self.is_gated = config.fused_projections, config.attention_gate
+        self.sizes = query_size * (1 + self.is_gated), key_size, key_size
+        # Every kernel scales by the head's width, so any other scale goes into the queries.
+        self.query_gain = (config.attention_scale or self.head_dim**-0.5) / self.head_dim**-0.5
+        if self.is_fused:
+            self.qkv_proj = nn.Linear(config.hidden_size, sum(self.sizes), bias=config.attention_bias)
+        else:
+            self.q_proj, self.k_proj, self.v_proj = (
+                nn.Linear(config.hidden_size, size, bias=config.attention_bias) for size in self.sizes
+            )
         self.o_proj = nn.Linear(query_size, config.hidden_size, bias=config.attention_output_bias)
-        self.q_norm = NornRMSNorm(self.head_dim, config.rms_norm_eps) if config.qk_norm else None
-        self.k_norm = NornRMSNorm(self.head_dim, config.rms_norm_eps) if config.qk_norm else None
+        self.q_norm = make_norm(config, self.head_dim) if config.qk_norm else None
+        self.k_norm = make_norm(config, self.head_dim) if config.qk_norm else None
         self.scorer = SlotScorer(config) if slots else None
 
     def forward(
@@ -103,14 +127,14 @@ class NornAttention(nn.Module):
 
         Returns the output, the state and the remarks anew, and what each token overwrote if the layout is undoable.
         """
-        q, k, v = self.project(x)
+        q, k, v, gate = self.project(x)
         if layout.attend is not None:
-            return self.output(layout.attend(layout.rotation(q), layout.rotation(k), v)), None, None, []
+            return self.output(layout.attend(layout.rotation(q), layout.rotation(k), v), gate), None, None, []
         # Read from the state, since one compiled block serves layers with different shares of the slots.
         bank_size = self.bank_size if state is None else state.keys.shape[2] - layout.window
         priority, new_remarks = self._score(x, layout, k.shape[1], bank_size - self.config.num_sinks)
         new, overwritten = Entries(layout.rotation(k), v, priority), list[Overwritten]()
-        attends_to_all = self.config.full_prefill and state is None
+        attends_to_all = self.config.full_prefill and state is None and not self.is_local
         if state is None or remarks is None:
             state, remarks = new.blank(layout.window + bank_size), new_remarks.new_zeros(len(x), layout.window)
             if layout.step is not None:
@@ -130,22 +154,27 @@ class NornAttention(nn.Module):
             out = self._read_step(q, new, new_remarks, layout, state, remarks)
         if attends_to_all:
             out = self.attend_to_all(layout.rotation(q), new.keys, v, layout)
-        return self.output(out), state, remarks, overwritten
+        return self.output(out, gate), state, remarks, overwritten
 
-    def output(self, heads: Tensor) -> Tensor:
-        return linear(self.o_proj, heads.transpose(1, 2).flatten(2))
+    def output(self, heads: Tensor, gate: Tensor | None) -> Tensor:
+        heads = heads.transpose(1, 2)
+        return linear(self.o_proj, (heads if gate is None else heads * gate.sigmoid()).flatten(2))
 
-    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Unrotated queries, keys and values, [B, heads, T, D]."""
-        shape = (*x.shape[:2], -1, self.head_dim)
-        q, k, v = (
-            linear(self.q_proj, x).view(shape),
-            linear(self.k_proj, x).view(shape),
-            linear(self.v_proj, x).view(shape),
-        )
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Unrotated queries, keys and values, [B, heads, T, D], and any gate on the output, [B, T, heads, D]."""
+        if self.is_fused:
+            q, k, v = (part.contiguous() for part in linear(self.qkv_proj, x).split(self.sizes, 2))
+        else:
+            q, k, v = linear(self.q_proj, x), linear(self.k_proj, x), linear(self.v_proj, x)
+        shape, gate = (*x.shape[:2], -1, self.head_dim), None
+        q, k, v = q.view(shape), k.view(shape), v.view(shape)
+        if self.is_gated:
+            q, gate = q.unflatten(2, (-1, 2)).unbind(3)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
-        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        if self.query_gain != 1:
+            q = q * self.query_gain
+        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), gate
 
     @staticmethod
     def attend_to_all(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:

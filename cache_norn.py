@@ -15,13 +15,14 @@ from torch import Tensor
 from transformers import Cache
 
 from .attention_norn import Entries
+from .configuration_norn import FULL
 from .files_norn import staged_file
 from .identity_norn import Origin
 from .memory_layer import MemoryState
 from .recall_archive import NO_ID, Archive, archive_bytes
 from .slots_norn import EMPTY, POSITION_RANGE
 
-STATE_FORMAT_VERSION = 3
+STATE_FORMAT_VERSION = 4
 BACKLOG = 2**15  # columns that compiled calls can record before any other use of the cache
 SKIPPED, STARTS = -2, -4  # as recorded: a skipped token, and STARTS - id for the first token of a document
 STORED_AS = {"matrix": "trace"}  # a field's name in saved states
@@ -35,9 +36,12 @@ class LayerState(NamedTuple):
     remarks: Any = None  # fp32 [B, W], see slots_norn.py
     memory: MemoryState | None = None
     second_memory: MemoryState | None = None
-    before: tuple[
-        Any, ...
-    ] = ()  # from an undoable call, for each token: its Overwritten, and the memories as they were
+    recurrent: MemoryState | None = None  # of a donor's own recurrent layer
+    before: tuple[Any, ...] = ()  # for each token of an undoable call: its Overwritten, and the rest as it was
+
+    @property
+    def recurrences(self) -> tuple[MemoryState | None, ...]:
+        return self.memory, self.second_memory, self.recurrent
 
 
 class Undo(NamedTuple):
@@ -48,7 +52,7 @@ class Undo(NamedTuple):
     layers: list[LayerState]  # from `LayerState.before`
 
 
-PARTS: dict[str, Any] = {"attention": Entries, "memory": MemoryState, "second_memory": MemoryState}
+PARTS: dict[str, Any] = {"attention": Entries} | dict.fromkeys(("memory", "second_memory", "recurrent"), MemoryState)
 
 
 class NornCache(Cache):
@@ -153,9 +157,14 @@ class NornCache(Cache):
         return -1
 
     def kept_positions(self, layer_idx: int) -> Tensor:
-        """[rows, key/value heads, sinks + slots] positions held beyond the window; -1 where a slot is empty."""
+        """[rows, key/value heads, sinks + slots] positions held beyond the window; -1 where a slot is empty.
+
+        A layer that keeps the donor's own window or state has no such heads.
+        """
         if self.origin is None:
             raise ValueError("this cache has read nothing yet")
+        if (kinds := self.origin.settings.get("layer_kinds")) and kinds[layer_idx] != FULL:
+            return self.positions.new_empty(self.batch_size, 0, 0)
         if self.layers[layer_idx].attention is None:
             raise ValueError("a model with sliding_window=0 keeps no tokens")
         priority = self.layers[layer_idx].attention.priority[:, :, self.origin.settings["sliding_window"] :]
@@ -267,6 +276,8 @@ class NornCache(Cache):
         """
         for row, count in enumerate(counts):
             for layer, length in zip(self.layers, self.positions[row].tolist(), strict=True):
+                if layer.attention is None:
+                    continue
                 window = layer.remarks.shape[1]
                 places = [position % window for position in range(max(length - count, 0), length)]
                 for tensor, blank in zip(layer.attention, (0, 0, EMPTY), strict=True):
@@ -301,7 +312,7 @@ class NornCache(Cache):
             for layer, before in zip(self.layers, undo.layers, strict=True):
                 if before.attention is not None:
                     before.attention.restore(layer.attention, layer.remarks)
-                for memory, old in ((layer.memory, before.memory), (layer.second_memory, before.second_memory)):
+                for memory, old in zip(layer.recurrences, before.recurrences, strict=True):
                     for tensor, values in zip(memory or (), old or (), strict=True):
                         tensor.copy_(values)
         self.interrupted = was_interrupted
@@ -320,7 +331,8 @@ class NornCache(Cache):
 
     def leave_inference_mode(self) -> None:
         """What inference mode made cannot be updated outside it, and a copy can."""
-        first = next((state[0] for layer in self.layers for state in (layer.attention, layer.memory) if state), None)
+        states = (state for layer in self.layers for state in (layer.attention, *layer.recurrences))
+        first = next((state[0] for state in states if state), None)
         if first is not None and (self.positions.is_inference() or first.is_inference()):
             self.apply_(torch.clone).columns = self.columns.clone()
 

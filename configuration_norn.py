@@ -1,7 +1,7 @@
 """NornConfig: the donor's fields, the sizes of the fixed cache, and the memory layer."""
 
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 from packaging.version import Version
@@ -12,9 +12,16 @@ if Version(transformers.__version__).release < (5, 27):
         f"Norn needs transformers 5.27 or newer, and this is {transformers.__version__}: pip install -U transformers"
     )
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MOST_ARCHIVE_TOKENS = 2**24
-ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+FULL, SLIDING, RECURRENT = LAYER_KINDS = ("full_attention", "sliding_attention", "linear_attention")
+# The classes of transformers that serve as parts of a block, by the model type that has them.
+BORROWED = {
+    "qwen3_moe": {"experts": "Qwen3MoeSparseMoeBlock"},
+    "qwen3_5_text": {"recurrent": "Qwen3_5GatedDeltaNet"},
+    "qwen3_5_moe_text": {"recurrent": "Qwen3_5MoeGatedDeltaNet", "experts": "Qwen3_5MoeSparseMoeBlock"},
+}
 # What `memory_type` can name. modeling_norn.py fills in these four classes, and a user may add others.
 MEMORIES: dict[str, Any] = dict.fromkeys(("hrr", "delta", "rotation", "unitary"))
 
@@ -55,6 +62,8 @@ _INTRODUCED = {
     2: "slot_shares memory_type second_memory_type memory_shared_conv vision_config mlp_type early_exit depth_buffer "
     "energy_critic adapter_bank",
     3: "archive_tokens slot_remarks",
+    4: "layer_kinds layers_without_rope expert_layers attention_scale attention_gate fused_projections "
+    "zero_centered_norms sandwich_norms embedding_scale",
 }
 _SMALLEST = {
     "vocab_size": 1,
@@ -88,6 +97,13 @@ _SMALLEST = {
 }
 
 
+class Attending(NamedTuple):
+    """How a layer meets earlier tokens. Layers that are alike in this share one plan of each call."""
+
+    is_local: bool = False  # it has the donor's own short window, and neither sinks nor slots
+    rotates: bool = True
+
+
 class NornConfig(transformers.PreTrainedConfig):
     """Every field is described in docs/reference.md."""
 
@@ -119,6 +135,20 @@ class NornConfig(transformers.PreTrainedConfig):
     pad_token_id: int | None = None
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
+
+    # Where the donor is not a Llama
+    layer_kinds: list[str] | None = None  # default: full attention throughout
+    local_window: int | None = None
+    local_rope_parameters: dict[str, Any] | None = None  # default: rope_parameters
+    layers_without_rope: list[int] | None = None
+    expert_layers: list[int] | None = None
+    borrowed_config: dict[str, Any] | None = None
+    attention_scale: float | None = None  # default: head_dim ** -0.5
+    attention_gate: bool = False
+    fused_projections: bool = False
+    zero_centered_norms: bool = False
+    sandwich_norms: bool = False
+    embedding_scale: float | None = None
 
     # Window, sinks and slots
     sliding_window: int = 512
@@ -212,16 +242,38 @@ class NornConfig(transformers.PreTrainedConfig):
             for version, fields in _INTRODUCED.items()
             if any(getattr(self, field) != getattr(NornConfig, field) for field in fields.split())
         ]
+        rope = self.rope_parameters or {}
+        needed += [4] * (rope.get("rope_type") == "longrope" or rope.get("partial_rotary_factor", 1) != 1)
         return super().to_dict() | {"format_version": max(self.format_version, *needed, 1 + (not self.sliding_window))}
+
+    def layer_kind(self, index: int) -> str:
+        return FULL if self.layer_kinds is None else self.layer_kinds[index]
+
+    def attending(self, index: int) -> Attending:
+        return Attending(self.layer_kind(index) == SLIDING, index not in (self.layers_without_rope or ()))
+
+    @property
+    def full_layers(self) -> list[int]:
+        """Those whose attention Norn bounds. The others keep the donor's own window or state."""
+        return [index for index in range(self.num_hidden_layers) if self.layer_kind(index) == FULL]
 
     @property
     def layer_slots(self) -> list[int]:
-        """`num_slots` is their mean. Each layer has one, and the rest are divided in proportion to `slot_shares`."""
-        if self.slot_shares is None or not self.num_slots:
-            return [self.num_slots] * self.num_hidden_layers
-        edges = [0, *accumulate(self.slot_shares)]
-        unit = (self.num_slots - 1) * self.num_hidden_layers / edges[-1]
-        return [1 + round(stop * unit) - round(start * unit) for start, stop in pairwise(edges)]
+        """`num_slots` is the mean of the full layers'. Each has one, and the rest are divided by `slot_shares`."""
+        shares, kinds = self.slot_shares, self.layer_kinds or [FULL] * self.num_hidden_layers
+        if not (shares and self.num_slots):
+            return [self.num_slots * (kind == FULL) for kind in kinds]
+        edges = [0, *accumulate(shares)]
+        unit = (self.num_slots - 1) * len(shares) / edges[-1]
+        slots = (1 + round(stop * unit) - round(start * unit) for start, stop in pairwise(edges))
+        return [next(slots) if kind == FULL else 0 for kind in kinds]
+
+    @property
+    def trained_length(self) -> int:
+        """Norn keeps to LongRoPE's short factors, which are the donor's in a short text."""
+        if self.rope_parameters["rope_type"] == "longrope":
+            return self.rope_parameters["original_max_position_embeddings"]
+        return self.max_position_embeddings
 
     @property
     def has_block_options(self) -> bool:
@@ -245,6 +297,7 @@ class NornConfig(transformers.PreTrainedConfig):
             )
         self._check_sizes(*_SMALLEST)
         self._check_options()
+        self._check_layers()
         self._check_choice("rope_type", self.rope_parameters["rope_type"], ROPE_TYPES)
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError(
@@ -255,19 +308,16 @@ class NornConfig(transformers.PreTrainedConfig):
             raise ValueError(f"slot_horizon must be at most {2**28}, not {self.slot_horizon}")
         if self.head_dim % 2:
             raise ValueError(f"head_dim must be even for RoPE, not {self.head_dim}")
-        if self.sliding_window + self.slot_span > self.max_position_embeddings:
+        if self.sliding_window + self.slot_span > self.trained_length:
             raise ValueError(
                 f"sliding_window ({self.sliding_window}) plus slot_span ({self.slot_span}) is past the trained length, "
-                f"max_position_embeddings ({self.max_position_embeddings})"
+                f"{'original_' * (self.trained_length != self.max_position_embeddings)}max_position_embeddings "
+                f"({self.trained_length})"
             )
-        if (shares := self.slot_shares) is not None and (len(shares) != self.num_hidden_layers or min(shares) <= 0):
-            raise ValueError(
-                f"slot_shares must be {self.num_hidden_layers} positive numbers, one a layer, not {shares}"
-            )
-        layers = self.memory_layers
-        if len(set(layers)) != len(layers) or not set(layers) <= set(range(self.num_hidden_layers)):
-            raise ValueError(f"memory_layers must be distinct layers below {self.num_hidden_layers}, not {layers}")
-        if not (self.sliding_window or layers):
+        shares, count = self.slot_shares, len(self.full_layers)
+        if shares is not None and (len(shares) != count or min(shares, default=1) <= 0):
+            raise ValueError(f"slot_shares must be {count} positive numbers, one a full-attention layer, not {shares}")
+        if not (self.sliding_window or self.memory_layers):
             raise ValueError("with sliding_window=0 there is no attention, so memory_layers must not be empty")
         if self.archive_tokens and not self.spelling_tokens:
             raise ValueError("archive_tokens needs the holograms and spelling that `norn add-recall` gives a model")
@@ -278,6 +328,28 @@ class NornConfig(transformers.PreTrainedConfig):
         if self.vision_config is not None and self.image_token_id not in range(self.vocab_size):
             raise ValueError(f"a vision_config needs an image_token_id below vocab_size, not {self.image_token_id}")
         self._check_memories()
+
+    def _check_layers(self) -> None:
+        count, kinds = self.num_hidden_layers, self.layer_kinds
+        for field in ("memory_layers", "layers_without_rope", "expert_layers"):
+            layers = getattr(self, field) or []
+            if len(set(layers)) != len(layers) or not set(layers) <= set(range(count)):
+                raise ValueError(f"{field} must be distinct layers below {count}, not {layers}")
+        if kinds is not None and (len(kinds) != count or not set(kinds) <= set(LAYER_KINDS)):
+            raise ValueError(f"layer_kinds must be one of {', '.join(LAYER_KINDS)} for each of {count} layers: {kinds}")
+        if kinds and not self.sliding_window:
+            raise ValueError("with sliding_window=0 there is no attention, so layer_kinds must be None")
+        if SLIDING in (kinds or ()) and (self.local_window or 0) < 1:
+            raise ValueError(f"{SLIDING} layers need a local_window of at least 1, not {self.local_window}")
+        if self.local_rope_parameters is not None:
+            self._check_choice("the local rope_type", self.local_rope_parameters.get("rope_type"), ROPE_TYPES)
+        for part, is_used in {"experts": self.expert_layers, "recurrent": RECURRENT in (kinds or ())}.items():
+            if is_used:
+                families = tuple(family for family, parts in BORROWED.items() if part in parts)
+                family = (self.borrowed_config or {}).get("model_type")
+                self._check_choice(f"for {part} layers, borrowed_config's model_type", family, families)
+        if self.mlp_type == "mixture" and (self.expert_layers or self.fused_projections):
+            raise ValueError("mlp_type='mixture' cannot replace a donor's experts or fused projections")
 
     def _check_memories(self) -> None:
         kinds = {"memory_type": self.memory_type, "second_memory_type": self.second_memory_type or self.memory_type}

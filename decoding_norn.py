@@ -56,7 +56,9 @@ def _weights_of(module: nn.Module, settings: str) -> Weights:
     bare = all(map(is_bare, module.modules()))
     are_plain = all(type(each) in (Tensor, nn.Parameter) and each.is_contiguous() for each in named.values())
     devices = {tensor.device for tensor in named.values()}
-    kind = repr((settings, [(name, each.shape, each.dtype) for name, each in named.items()], devices))
+    shapes = [(name, each.shape, each.dtype) for name, each in named.items()]
+    is_local = hasattr(module, "attending") and module.attending.is_local
+    kind = repr((settings, is_local, shapes, devices))
     compiles = are_own and bare and are_plain and len(devices) == 1 and devices.pop().type in ("cpu", "cuda")
     return Weights(module, list(named.values()), kind if compiles else None, bare)
 
@@ -115,18 +117,21 @@ class FastDecoder:
             self._graphs[key] = with_fallback("A CUDA graph", Graph, lambda *_: None, self._stream, read, call)
         return (self._graphs[key] or read)(call)
 
-    def _blocks(self, config: NornConfig, layers: list[Weights], hidden: Tensor, layout: Layout) -> list[Callable]:
+    def _blocks(
+        self, config: NornConfig, layers: list[Weights], hidden: Tensor, layouts: list[Layout]
+    ) -> list[Callable]:
         """What stands for each layer in this step."""
-        shape, planned = (min(len(hidden), 2), hidden.shape[1], hidden.dtype, layout.undoable), tensors_of(layout)
+        shape = min(len(hidden), 2), hidden.shape[1], hidden.dtype, layouts[0].undoable
+        planned = {key: tensors_of(layout) for key, layout in {id(layout): layout for layout in layouts}.items()}
         programs: dict[str | None, Program | None] = {
             kind: self.programs.find((kind, *shape), hidden.device, partial(block_recipe, config, module, *shape))
             for kind, module in {weights.kind: weights.module for weights in layers if weights.kind}.items()
         }
         return [
-            partial(_run_block, program, planned, weights)
+            partial(_run_block, program, planned[id(layout)], weights)
             if (program := programs.get(weights.kind))
             else weights.module
-            for weights in layers
+            for weights, layout in zip(layers, layouts, strict=True)
         ]
 
     def project(self, head: nn.Module, config: NornConfig, hidden: Tensor) -> Tensor:
@@ -144,7 +149,7 @@ def _run_block(
     program: Program, planned: list[Tensor], weights: Weights, hidden: Tensor, layout: Layout, state: LayerState
 ) -> tuple[Tensor, LayerState]:
     held = [*(state.attention or ()), *([] if state.remarks is None else [state.remarks])]
-    held += [*(state.memory or ()), *(state.second_memory or ())]
+    held += [*(state.memory or ()), *(state.second_memory or ()), *(state.recurrent or ())]
     # A program checks nothing, and trusts its inputs to be as they were traced.
     if not all(map(Tensor.is_contiguous, held)) or (state.attention and state.attention.keys.dtype != hidden.dtype):
         return weights.module(hidden, layout, state)
@@ -158,6 +163,7 @@ def _run_block(
             None,
             state.memory and MemoryState(take(), take()),
             state.second_memory and MemoryState(take(), take()),
+            state.recurrent and MemoryState(take(), take()),
         )
         for _ in range(hidden.shape[1])
     )

@@ -72,7 +72,7 @@ class HeadRecipe(NamedTuple):
 
 class BlockRecipe(NamedTuple):
     config: NornConfig
-    block: nn.Module
+    block: Any
     device: torch.device
     rows: int  # 2 for any more than one
     length: int
@@ -81,20 +81,23 @@ class BlockRecipe(NamedTuple):
 
     def examples(self) -> list[Example]:
         run, weights = _with_random_weights(self.block, self.device)
-        full, many = 2 * (self.config.sliding_window + self.config.largest_bank) + 2, self.rows > 1
+        rotary, many = NornRotary(self.config, self.block.attending).to(self.device), self.rows > 1
+        full = 2 * (rotary.window + rotary.bank_size) + 2
         cases = [(TRACED_ROWS if many else 1, full, 0), (1 + many, 1, 0), (3 if many else 1, full, 3)]
-        return [self._example(run, weights, *case) for case in cases]
+        return [self._example(run, weights, rotary, *case) for case in cases]
 
-    def _example(self, run: Callable, weights: list[Tensor], rows: int, position: int, more_slots: int) -> Example:
+    def _example(
+        self, run: Callable, weights: list[Tensor], rotary: NornRotary, rows: int, position: int, more_slots: int
+    ) -> Example:
         with self.device:
             hidden = torch.randn(rows, self.length, self.config.hidden_size, dtype=self.dtype)
-            mask, rotary = torch.ones(rows, self.length, dtype=torch.bool), NornRotary(self.config).to(self.device)
+            mask = torch.ones(rows, self.length, dtype=torch.bool)
             tokens = locate_tokens(torch.arange(rows) + position, self.length, mask, None, fresh=False)
         layout = plan_layout(rotary, tokens._replace(uniform=True), self.dtype, True, self.undoable)
         state = run(weights, hidden, layout._replace(undoable=True) if self.length > 1 else layout, None)[1]
         state = state._replace(before=())
         if (entries := state.attention) is not None:
-            entries = entries.join(entries.span(0, more_slots if self.config.num_slots else 0))
+            entries = entries.join(entries.span(0, more_slots if self.block.self_attn.scorer else 0))
             keys, values = torch.randn_like(entries.keys), torch.randn_like(entries.values)
             state = state._replace(
                 attention=Entries(keys, values, torch.randint_like(entries.priority, position << 31))

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,10 @@ STATE_SETTINGS = (
     "hologram_depth",
     "rms_norm_eps",
     "rope_parameters",
+    "layer_kinds",
+    "local_window",
+    "local_rope_parameters",
+    "layers_without_rope",
     "early_exit",
     "memory_layers",
     "memory_type",
@@ -39,7 +43,7 @@ class Origin(NamedTuple):
 
     name: str
     weights_id: str | None
-    settings: dict[str, object]  # the config fields that shape the state
+    settings: dict[str, Any]  # the config fields that shape the state
     fingerprints: dict[str, list[str]] = {}  # of its weights as they were then
 
     def check(self, model: "Origin") -> None:

@@ -1,9 +1,10 @@
-"""What each token of a call may attend to. It follows from positions alone, so it is planned once for all layers.
+"""What each token of a call may attend to. It follows from positions alone, so it is planned once for like layers.
 
 Shapes: B rows, T tokens of a call, C tokens of a block, W window, S sinks plus slots.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -87,13 +88,13 @@ def plan_layout(rotary: NornRotary, tokens: Tokens, dtype: torch.dtype, step: bo
     fade_in = None
     if config.memory_fade_in:
         fade_in = share_beyond_window(positions[..., None], config.sliding_window).to(dtype)
-    bank_size, learns = config.largest_bank, torch.is_grad_enabled()
+    bank_size, learns = rotary.bank_size, torch.is_grad_enabled()
     fused = config.use_kernels and runs_triton(positions) and not (learns or torch.compiler.is_compiling())
     size = FUSED_BLOCK if fused else CPU_BLOCK if positions.is_cpu else GPU_BLOCK
     rotation = rotary(positions, dtype)
     blocks = [] if step or not config.sliding_window else range(0, positions.shape[1], size)
     return Layout(
-        window=config.sliding_window,
+        window=rotary.window,
         mask=tokens.mask,
         starts=tokens.starts,
         rotation=rotation,
@@ -107,19 +108,19 @@ def plan_layout(rotary: NornRotary, tokens: Tokens, dtype: torch.dtype, step: bo
     )
 
 
-def attend_causally(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+def attend_causally(q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+    near = None if window is None else q.new_ones(q.shape[2], q.shape[2], dtype=torch.bool).tril().triu(1 - window)
+    return nn.functional.scaled_dot_product_attention(q, k, v, near, is_causal=near is None, enable_gqa=True)
 
 
-def uncached_layout(
-    rotary: NornRotary, positions: Tensor, dtype: torch.dtype, attend: Attend = attend_causally
-) -> Layout:
-    """For a pass that keeps nothing: by default the donor's own, in which each token sees all before it."""
+def uncached_layout(rotary: NornRotary, positions: Tensor, dtype: torch.dtype, attend: Attend | None = None) -> Layout:
+    """For a pass that keeps nothing: by default the donor's own, in which a token sees all that its layer can."""
+    attend = attend or partial(attend_causally, window=rotary.window if rotary.attending.is_local else None)
     return Layout(0, None, None, rotary(positions, dtype), positions[:, None], None, False, False, [], None, attend)
 
 
 def _bank_rotations(rotary: NornRotary, positions: Tensor, dtype: torch.dtype) -> tuple[Rotation, Rotation]:
-    window = rotary.config.sliding_window
+    window = rotary.window
     leaving = (positions - window).clamp(min=0)
     compressed = bank_positions(leaving, rotary.config.slot_span)
     return rotary(compressed + window, dtype), rotary(compressed - leaving, dtype, scaled=False)
@@ -130,7 +131,7 @@ def _look_ahead(window: int, device: torch.device) -> Tensor:
 
 
 def _plan_step(rotary: NornRotary, tokens: Tokens, bank_size: int, rotation: Rotation) -> Step:
-    window, positions, dtype = rotary.config.sliding_window, tokens.positions, rotation.cos.dtype
+    window, positions, dtype = rotary.window, tokens.positions, rotation.cos.dtype
     held = (
         window + bank_size if tokens.longest is None else min(window + bank_size, tokens.longest + positions.shape[1])
     )
@@ -160,7 +161,7 @@ def _plan_block(
     afterwards (`ring_sources`)? A skipped token has no position of its own, so tokens are found by counting real ones,
     and a new document may start anywhere in the block.
     """
-    window, positions = rotary.config.sliding_window, tokens.positions[:, block]
+    window, positions = rotary.window, tokens.positions[:, block]
     size = positions.shape[1]
     real = torch.ones_like(positions, dtype=torch.bool) if tokens.mask is None else tokens.mask[:, block]
     documents = torch.zeros_like(positions) if tokens.starts is None else tokens.starts[:, block].cumsum(1)

@@ -2,11 +2,13 @@
 
 Every layer attends to a window and to a bank of older tokens (attention_norn.py). Some layers also read a memory, by
 default the holographic one (titans_hrr_layer.py). The text itself is kept in an archive, from which `generate` re-reads
-what a question needs (recall_norn.py). Modules hold weights only; all state is in a NornCache.
+what a question needs (recall_norn.py). A donor's layers that have a short window or a recurrent state keep it instead.
+Modules hold weights only; all state is in a NornCache.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise, zip_longest
 from typing import Any, NamedTuple
 
@@ -21,9 +23,10 @@ from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
-from .attention_norn import NornAttention, NornRMSNorm
+from .attention_norn import NornAttention, ZeroCenteredNorm, make_norm
+from .borrowed_norn import borrow, read_recurrent
 from .cache_norn import LayerState, NornCache, Undo
-from .configuration_norn import MEMORIES, NornConfig
+from .configuration_norn import MEMORIES, RECURRENT, NornConfig
 from .decoding_norn import STEP_TOKENS, FastDecoder, enable_fast_decoding
 from .generation_norn import NornGenerationMixin, as_norn_cache
 from .hub_norn import NornHubMixin
@@ -64,28 +67,54 @@ class Reading(NamedTuple):
     undo: list[Undo]  # for each token, if the cache is recording its past
 
 
+class ScaledEmbedding(nn.Embedding):
+    def __init__(self, *sizes: Any, scale: float) -> None:
+        super().__init__(*sizes)
+        self.embed_scale = scale  # peft reads this name
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return super().forward(ids) * torch.tensor(self.embed_scale, dtype=self.weight.dtype)  # rounded, as the donor's
+
+
+def make_embedding(config: NornConfig) -> nn.Embedding:
+    kind = partial(ScaledEmbedding, scale=config.embedding_scale) if config.embedding_scale else nn.Embedding
+    return kind(config.vocab_size, config.hidden_size, config.pad_token_id)
+
+
 class NornMLP(nn.Module):
     def __init__(self, config: NornConfig) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
-        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+        self.is_fused = config.fused_projections
+        if self.is_fused:
+            self.gate_up_proj = nn.Linear(config.hidden_size, 2 * config.intermediate_size, bias=config.mlp_bias)
+        else:
+            self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+            self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
         self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=config.mlp_bias)
         self.act_fn = ACT2FN[config.hidden_act]
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = linear(self.gate_proj, x, any_layout=True), linear(self.up_proj, x, any_layout=True)
+        if self.is_fused:
+            gate, up = linear(self.gate_up_proj, x, any_layout=True).chunk(2, -1)
+        else:
+            gate, up = linear(self.gate_proj, x, any_layout=True), linear(self.up_proj, x, any_layout=True)
         return linear(self.down_proj, self.act_fn(gate) * up, any_layout=True)
 
 
 class NornBlock(GradientCheckpointingLayer):
     def __init__(self, config: NornConfig, index: int, mlp: Callable[[NornConfig], nn.Module] = NornMLP) -> None:
         super().__init__()
-        self.input_layernorm = NornRMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = NornAttention(config, index) if config.sliding_window else None
+        self.attending, is_recurrent = config.attending(index), config.layer_kind(index) == RECURRENT
+        self.has_experts, self.is_sandwiched = index in (config.expert_layers or ()), config.sandwich_norms
+        self.input_layernorm = make_norm(config)
+        self.self_attn = NornAttention(config, index) if config.sliding_window and not is_recurrent else None
+        self.linear_attn = borrow(config, "recurrent", index) if is_recurrent else None
         kinds = (config.memory_type, config.second_memory_type) if index in config.memory_layers else (None, None)
         self.memory, self.second_memory = (MEMORIES[kind](config) if kind else None for kind in kinds)
-        self.post_attention_layernorm = NornRMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp: Any = mlp(config)
+        self.post_attention_layernorm = make_norm(config)  # on the MLP's input, or in a sandwich on attention's output
+        if self.is_sandwiched:
+            self.pre_feedforward_layernorm, self.post_feedforward_layernorm = make_norm(config), make_norm(config)
+        self.mlp: Any = borrow(config, "experts") if self.has_experts else mlp(config)
 
     def forward(self, hidden: Tensor, layout: Layout, state: LayerState | None = None) -> tuple[Tensor, LayerState]:
         hidden, state = self.mix_tokens(hidden, layout, state)
@@ -93,37 +122,54 @@ class NornBlock(GradientCheckpointingLayer):
 
     def mix_tokens(self, hidden: Tensor, layout: Layout, state: LayerState | None = None) -> tuple[Tensor, LayerState]:
         """Adds what attention and the memories read. An uncached pass has a memory only if it is given its state."""
-        entries, remarks, memory, second_memory, _ = state or LayerState()
+        entries, remarks, memory, second_memory, recurrent, _ = state or LayerState()
         x, remembers = self.input_layernorm(hidden), layout.attend is None or state is not None
-        attention_before = memory_before = second_before = list[Any]()
+        attention_before = memory_before = second_before = recurrent_before = list[Any]()
         if self.self_attn is not None:
             attended, entries, remarks, attention_before = self.self_attn(x, layout, entries, remarks)
-            hidden = hidden + attended
+            hidden = hidden + self.after_attention(attended)
+        if self.linear_attn is not None:
+            read, recurrent, recurrent_before = _recur(partial(read_recurrent, self.linear_attn), x, layout, recurrent)
+            hidden = hidden + self.after_attention(read)
         if self.memory is not None and remembers:
             hidden, memory, memory_before = _add_read(hidden, self.memory, x, layout, memory)
         if self.second_memory is not None and remembers:
             hidden, second_memory, second_before = _add_read(hidden, self.second_memory, hidden, layout, second_memory)
-        before = tuple(LayerState(*parts) for parts in zip_longest(attention_before, (), memory_before, second_before))
-        return hidden, LayerState(entries, remarks, memory, second_memory, before)
+        by_token = zip_longest(attention_before, (), memory_before, second_before, recurrent_before)
+        before = tuple(LayerState(*parts) for parts in by_token)
+        return hidden, LayerState(entries, remarks, memory, second_memory, recurrent, before)
+
+    def after_attention(self, attended: Tensor) -> Tensor:
+        return self.post_attention_layernorm(attended) if self.is_sandwiched else attended
+
+    def before_mlp(self, hidden: Tensor) -> Tensor:
+        return (self.pre_feedforward_layernorm if self.is_sandwiched else self.post_attention_layernorm)(hidden)
 
     def feed_forward(self, hidden: Tensor) -> Tensor:
-        return hidden + self.mlp(self.post_attention_layernorm(hidden))
+        out = self.mlp(self.before_mlp(hidden))
+        return hidden + (self.post_feedforward_layernorm(out) if self.is_sandwiched else out)
 
 
 def _add_read(
     hidden: Tensor, memory: Memory, x: Tensor, layout: Layout, state: MemoryState | None
 ) -> tuple[Tensor, MemoryState | None, list[Any]]:
-    """Also returns the state before each token, if the layout is undoable."""
+    read, state, before = _recur(partial(memory, silent=layout.faded_out), x, layout, state)
+    if layout.faded_out:
+        return hidden, state, before
+    return hidden + (read if layout.fade_in is None else read * layout.fade_in), state, before
+
+
+def _recur(
+    run: Callable, x: Tensor, layout: Layout, state: MemoryState | None
+) -> tuple[Any, MemoryState | None, list[Any]]:
+    """What a memory or a recurrent layer reads, its new state, and its state before each token of an undoable call."""
     reads, before = [], []
     for t, part in enumerate(x.split(1, 1) if layout.undoable else [x]):
         before += [state and MemoryState(*(tensor.clone() for tensor in state))] if layout.undoable else []
         mask = layout.of_token(t).mask if layout.undoable else layout.mask
-        read, state = memory(part, state, mask, layout.starts, in_place=layout.in_place, silent=layout.faded_out)
+        read, state = run(part, state, mask, layout.starts, in_place=layout.in_place)
         reads.append(read)
-    if layout.faded_out:
-        return hidden, state, before
-    read = reads[0] if len(reads) == 1 else torch.cat(reads, 1)
-    return hidden + (read if layout.fade_in is None else read * layout.fade_in), state, before
+    return reads[0] if len(reads) == 1 or reads[0] is None else torch.cat(reads, 1), state, before
 
 
 class NornOptionBlock(NornBlock):
@@ -142,7 +188,7 @@ class NornOptionBlock(NornBlock):
             hidden = hidden + self.depth_read(hidden, stored)
         hidden, state = self.mix_tokens(hidden, layout, state)
         balances = self.training and self.is_mixture
-        loss = self.mlp.imbalance(self.post_attention_layernorm(hidden), layout.mask) if balances else None
+        loss = self.mlp.imbalance(self.before_mlp(hidden), layout.mask) if balances else None
         return self.feed_forward(hidden), state, loss
 
 
@@ -163,10 +209,12 @@ class NornPreTrainedModel(NornHubMixin):
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(
-            module, SlotScorer | Memory | Holograms | Spelling | MixtureMLP | DepthRead | Halting | AdapterBank
-        ):
+        options = MixtureMLP, DepthRead, Halting, AdapterBank
+        if isinstance(module, (ZeroCenteredNorm, SlotScorer, Memory, Holograms, Spelling, *options)):
             module.reset_parameters()
+        elif isinstance(module, NornBlock) and module.has_experts:  # theirs are in no nn.Linear
+            for weight in module.mlp.parameters():
+                init.normal_(weight, std=self.config.initializer_range)
         elif isinstance(module, NornRotary):
             init.copy_(module.steps, module.frequencies()[0])
         else:
@@ -177,10 +225,10 @@ class NornModel(NornPreTrainedModel):
     def __init__(self, config: NornConfig) -> None:
         config.check()
         super().__init__(config)
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
+        self.embed_tokens = make_embedding(config)
         block = NornOptionBlock if config.has_block_options else NornBlock
         self.layers = nn.ModuleList(block(config, index) for index in range(config.num_hidden_layers))
-        self.norm = NornRMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.norm = make_norm(config)
         self.rotary_emb = NornRotary(config)
         self.holograms = Holograms(config) if config.archive_tokens else None
         self.spelling = Spelling(config) if config.archive_tokens else None
@@ -211,8 +259,9 @@ class NornModel(NornPreTrainedModel):
         """[T, hidden] after `hologram_depth` layers. The tokens are read on their own, so only they decide it."""
         opening = self.config.bos_token_id or 0  # a first token serves as attention's sink, and says nothing itself
         hidden = self.embed_tokens(torch.tensor([[opening, *ids.clip(min=0).tolist()]], device=self.device))
-        layout = uncached_layout(self.rotary_emb, torch.arange(len(ids) + 1, device=hidden.device)[None], hidden.dtype)
-        for layer in self.layers[: self.config.hologram_depth]:
+        positions = torch.arange(len(ids) + 1, device=hidden.device)[None]
+        layouts = self.rotary_emb.for_each_layer(partial(uncached_layout, positions=positions, dtype=hidden.dtype))
+        for layer, layout in zip(self.layers[: self.config.hologram_depth], layouts, strict=False):
             hidden = layer(hidden, layout)[0]
         return hidden[0, 1:]
 
@@ -320,7 +369,7 @@ class NornModel(NornPreTrainedModel):
         undoable: bool = False,
         keeps_states: bool = True,
         keeps_inputs: bool = False,
-        blocks: Callable[[Tensor, Layout], list[Callable]] | None = None,
+        blocks: Callable[[Tensor, list[Layout]], list[Callable]] | None = None,
     ) -> Reading:
         """The device's part of `forward`, which a CUDA graph can capture. `blocks` gives stand-ins for the layers."""
         hidden, length = call.hidden, call.hidden.shape[1]
@@ -335,12 +384,15 @@ class NornModel(NornPreTrainedModel):
             hidden, layer_inputs, losses = run_with_options(self, hidden, tokens, cache, keeps_states, keeps_inputs)
             return Reading(self.norm(hidden), layer_inputs, losses, [])
 
-        layout = plan_layout(self.rotary_emb, tokens, hidden.dtype, tokens.is_step or undoable, undoable)
+        plan = partial(
+            plan_layout, tokens=tokens, dtype=hidden.dtype, step=tokens.is_step or undoable, undoable=undoable
+        )
+        layouts = self.rotary_emb.for_each_layer(plan)
         cache.positions.copy_(tokens.before[:, -1:])
         states, layer_inputs, before = cache.layer_states(), [], []
-        for index, layer in enumerate(self.layers if blocks is None else blocks(hidden, layout)):
+        for index, layer in enumerate(self.layers if blocks is None else blocks(hidden, layouts)):
             layer_inputs += [hidden] if keeps_inputs else []
-            hidden, state = layer(hidden, layout, states[index])
+            hidden, state = layer(hidden, layouts[index], states[index])
             before.append(state.before)
             states[index] = (state._replace(before=()) if undoable else state) if keeps_states else None
         cache.layers = states

@@ -4,6 +4,7 @@ With early exit each token goes only as deep as it needs. One that has halted is
 layer has positions of its own.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,8 +44,8 @@ class Descent:
     """One call's way down the layers. `carried` [B, layers] are the cache's positions before the call."""
 
     def __init__(self, halting: Halting, rotary: NornRotary, tokens: Tokens, carried: Tensor, in_place: bool) -> None:
-        self.halting, self.rotary, self.tokens, self.in_place = halting, rotary, tokens, in_place
-        self.positions = carried
+        self.halting, self.tokens, self.in_place = halting, tokens, in_place
+        self.positions, self.rotaries = carried, rotary.for_each_layer(lambda own: own)
         self.undecided = torch.ones_like(tokens.positions, dtype=torch.bool) if tokens.mask is None else tokens.mask
         # Every layer needs its sinks, and must see a document begin. Their outputs halt as any other token's.
         self.always_run = self.undecided & (tokens.positions < max(rotary.config.num_sinks, 1))
@@ -68,7 +69,7 @@ class Descent:
         tokens = locate_tokens(self.positions[:, index], places.shape[1], mask, starts, fresh=state is None)
         tokens = tokens._replace(system=gathered(self.tokens.system), pictured=gathered(self.tokens.pictured))
         self.positions[:, index] = tokens.before[:, -1]
-        layout, inputs = plan_layout(self.rotary, tokens, hidden.dtype, self.in_place), gathered(hidden)
+        layout, inputs = plan_layout(self.rotaries[index], tokens, hidden.dtype, self.in_place), gathered(hidden)
         outputs, state, loss = layer(inputs, layout, state, gathered(stored))
 
         outputs = outputs.to(hidden.device).where(mask.unsqueeze(2), inputs)
@@ -97,13 +98,14 @@ def run_with_options(
     if config.early_exit:
         descent = Descent(backbone.halting, backbone.rotary_emb, tokens, cache.positions, tokens.is_step)
     else:
-        layout = plan_layout(backbone.rotary_emb, tokens, hidden.dtype, tokens.is_step)
+        plan = partial(plan_layout, tokens=tokens, dtype=hidden.dtype, step=tokens.is_step)
+        layouts = backbone.rotary_emb.for_each_layer(plan)
         cache.positions.copy_(tokens.before[:, -1:])
     states, layer_inputs, losses, stored = cache.layer_states(), [], [], None
     for index, layer in enumerate(backbone.layers):
         layer_inputs += [hidden] if keeps_inputs else []
         if descent is None:
-            output, state, loss = layer(hidden, layout, states[index], stored)
+            output, state, loss = layer(hidden, layouts[index], states[index], stored)
         else:
             output, state, loss = descent.through(index, layer, hidden, states[index], stored)
         if config.depth_buffer and index % config.depth_buffer_every == 0:

@@ -4,23 +4,27 @@ Shapes: B rows, T tokens of a call, D head width.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from copy import copy
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from .configuration_norn import NornConfig
+from .configuration_norn import Attending, NornConfig
 
 EXACT_SHARE = 0.5  # of `slot_span`, over which the bank keeps true positions
 TURN = 2**48  # fixed-point steps in a full circle
 
 
 class Rotation(NamedTuple):
-    cos: Tensor  # [B, 1, T, D]
+    cos: Tensor  # [B, 1, T, D], or narrower where only the front of a head turns
     sin: Tensor  # its first half negated
 
     def __call__(self, x: Tensor) -> Tensor:
+        if (width := self.cos.shape[-1]) != x.shape[-1]:
+            return torch.cat([self(x[..., :width]), x[..., width:]], -1)
         rotated = torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, -1), self.sin)
         return rotated if rotated.dtype == x.dtype else rotated.to(x.dtype)
 
@@ -29,21 +33,48 @@ class Rotation(NamedTuple):
 
 
 class NornRotary(nn.Module):
-    """The donor's RoPE. Angles are whole numbers, so they are as exact at a billion tokens as at ten."""
+    """The donor's RoPE. Angles are whole numbers, so they are as exact at a billion tokens as at ten.
 
-    def __init__(self, config: NornConfig) -> None:
+    The model's own serves the layers of full attention, and holds a variant for each other way of attending.
+    """
+
+    def __init__(self, config: NornConfig, attending: Attending | None = None) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.attending = config, attending or Attending()
         steps, self.gain = self.frequencies()
         self.steps = nn.Buffer(steps, persistent=False)
+        of_layers = [] if attending else [config.attending(index) for index in range(config.num_hidden_layers)]
+        ways = list(dict.fromkeys([self.attending, *of_layers]))
+        self.variants = nn.ModuleList(NornRotary(config, way) for way in ways[1:])
+        self.layer_ways = [ways.index(way) for way in of_layers]
+
+    @property
+    def window(self) -> int:
+        return (self.config.local_window or 0) if self.attending.is_local else self.config.sliding_window
+
+    @property
+    def bank_size(self) -> int:
+        return 0 if self.attending.is_local else self.config.largest_bank
+
+    def for_each_layer[Plan](self, plan: Callable[[Any], Plan]) -> list[Plan]:
+        """`plan` of each layer's rotary, called once for the layers that share one."""
+        plans = [plan(rotary) for rotary in (self, *self.variants)]
+        return [plans[way] for way in self.layer_ways]
 
     def frequencies(self) -> tuple[Tensor, float]:
-        rope, width = self.config.rope_parameters, self.config.head_dim
+        config = self.config
+        if self.attending.is_local and config.local_rope_parameters:
+            config = copy(config)
+            config.rope_parameters = dict(config.local_rope_parameters or {})
+        rope = config.rope_parameters
+        width = int(config.head_dim * rope.get("partial_rotary_factor", 1))
         with torch.device("cpu"):
-            if rope["rope_type"] == "default":
+            if not self.attending.rotates:
+                radians, gain = torch.zeros(width // 2), 1.0
+            elif rope["rope_type"] == "default":
                 radians, gain = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2).float() / width), 1.0
             else:
-                radians, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](self.config)
+                radians, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
         steps = (radians.double() * (TURN / math.tau)).round().long()
         return torch.cat([-steps, steps]), gain
 

@@ -14,7 +14,7 @@ def plain_attention(attention, rotary, x):
     """The rule of docs/model.md, one query and one head at a time."""
     config = attention.config
     window, span = config.sliding_window, config.slot_span
-    q, k, v = (tensor[0] for tensor in attention.project(x))
+    q, k, v = (tensor[0] for tensor in attention.project(x)[:3])
     scorer, (lifetimes, remarks) = attention.scorer, attention.scorer(x, config.layer_slots[0])
 
     @functools.cache
