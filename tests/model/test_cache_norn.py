@@ -74,8 +74,8 @@ def test_other_files_and_later_formats_are_refused_by_name(tiny_folder, state):
     with pytest.raises(FileNotFoundError, match=str(tiny_folder)):
         NornCache.load(tiny_folder)
     with safe_open(state, "pt") as file:
-        save_file(file.get_tensors(), state.with_name("later"), file.metadata() | {"format_version": "4"})
-    with pytest.raises(ValueError, match="later has state format 4"):
+        save_file(file.get_tensors(), state.with_name("later"), file.metadata() | {"format_version": "99"})
+    with pytest.raises(ValueError, match="later has state format 99"):
         NornCache.load(state.with_name("later"))
 
 
@@ -112,5 +112,5 @@ def test_a_cache_goes_in_and_out_of_inference_mode(model, modes):
 
 
 def test_rollback_is_refused(model):
-    with pytest.raises(ValueError, match="cannot be rolled back"):
+    with pytest.raises(ValueError, match="can take back only"):
         model(tiny.ids(9)).cache.crop(-1)

@@ -118,8 +118,8 @@ def test_an_old_transformers_is_refused_before_any_of_its_names_is_used(monkeypa
 
 def test_a_later_model_format_is_refused(tiny_folder, tmp_path):
     config = json.loads(Path(tiny_folder, "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 4}))
-    with pytest.raises(ValueError, match="format version 4"):
+    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 99}))
+    with pytest.raises(ValueError, match="format version 99"):
         NornModel.from_pretrained(tmp_path)
 
 
