@@ -133,7 +133,8 @@ class NornAttention(nn.Module):
         # Read from the state, since one compiled block serves layers with different shares of the slots.
         bank_size = self.bank_size if state is None else state.keys.shape[2] - layout.window
         priority, new_remarks = self._score(x, layout, k.shape[1], bank_size - self.config.num_sinks)
-        new, overwritten = Entries(layout.rotation(k), v, priority), list[Overwritten]()
+        new = Entries(layout.rotation(k), v, priority)
+        overwritten: list[Overwritten] = []
         attends_to_all = self.config.full_prefill and state is None and not self.is_local
         if state is None or remarks is None:
             state, remarks = new.blank(layout.window + bank_size), new_remarks.new_zeros(len(x), layout.window)

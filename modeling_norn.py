@@ -124,7 +124,8 @@ class NornBlock(GradientCheckpointingLayer):
         """Adds what attention and the memories read. An uncached pass has a memory only if it is given its state."""
         entries, remarks, memory, second_memory, recurrent, _ = state or LayerState()
         x, remembers = self.input_layernorm(hidden), layout.attend is None or state is not None
-        attention_before = memory_before = second_before = recurrent_before = list[Any]()
+        attention_before: list[Any] = []
+        memory_before = second_before = recurrent_before = attention_before
         if self.self_attn is not None:
             attended, entries, remarks, attention_before = self.self_attn(x, layout, entries, remarks)
             hidden = hidden + self.after_attention(attended)

@@ -11,8 +11,11 @@ CALIBRATION_TOKENS = 27648
 
 
 def convert(
-    donor: Annotated[str, typer.Argument(help="A Llama, Mistral, Qwen2 or Qwen3 model: folder or Hub name.")],
-    out: Annotated[Path, typer.Argument(help="The Norn repository to write.")],
+    donor: Annotated[str, typer.Argument(help="A model or a peft adapter, as a folder or Hub name, or a GGUF file.")],
+    out: Annotated[Path | None, typer.Argument(help="The Norn repository to write.")] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Only say whether it converts, and its sizes, from its config.")
+    ] = False,
     window: Annotated[int | None, typer.Option(min=1, help="Latest tokens kept.", show_default="512")] = None,
     slots: Annotated[int | None, typer.Option(min=0, help="Older tokens kept, by worth.", show_default="512")] = None,
     sinks: Annotated[int | None, typer.Option(min=0, help="First tokens kept.", show_default="4")] = None,
@@ -58,6 +61,16 @@ def convert(
     from ..common.files import claimed_model_folder
     from ..common.outputs import check_weights_output
 
+    chosen = window, slots, sinks, cache_budget, memory_type, archive_tokens
+    if check:
+        if weights or vision:
+            raise ValueError("--check reads the donor's config alone; leave --weights and --vision out")
+        from .check import check as check_donor
+        from .sizing import CacheSizes
+
+        return check_donor(donor, CacheSizes(*chosen))
+    if out is None:
+        raise typer.BadParameter("give the folder to write, or --check", param_hint="OUT")
     shapes_projector = projector_size is not None or merge is not None
     if not vision and (projector or shapes_projector):
         raise ValueError("--projector, --projector-size and --merge need --vision")
@@ -72,10 +85,9 @@ def convert(
         from .sizing import CacheSizes
         from .vision import VisionChoices
 
-        sizes = CacheSizes(window, slots, sinks, cache_budget, memory_type, archive_tokens)
         fitting = FitOptions(text or [], calibration_tokens, divide_slots is not False, seed, device, dtype, four_bit)
         vision_choices = VisionChoices(vision, projector, projector_size, merge, seed) if vision else None
-        run(donor, out, sizes, weights or fitting, vision_choices, save_weights)
+        run(donor, out, CacheSizes(*chosen), weights or fitting, vision_choices, save_weights)
 
 
 def add_recall(

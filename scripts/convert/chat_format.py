@@ -10,6 +10,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 from ..common.loading import load_tokenizer
 from ..common.prompts import CHAT_TEMPLATE, control_tokens, shared_length, try_render, turn_end
 from .donor import Donor
+from .unpacking import has_tokenizer
 
 SYSTEM, USER = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "What time is it?"}
 ANSWER = {"role": "assistant", "content": "Noon."}
@@ -46,7 +47,7 @@ def _packaged(name: str) -> dict[str, Any]:
 
 
 def make_tokenizer(donor: Donor) -> Any:
-    if not any((donor.folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    if not has_tokenizer(donor.folder):
         raise FileNotFoundError(f"{donor.name} has no tokenizer files")
     return with_chat_format(load_tokenizer(str(donor.folder)))
 
@@ -114,6 +115,7 @@ def make_generation_config(donor: Donor, tokenizer: PreTrainedTokenizerBase) -> 
     file = donor.folder / "generation_config.json"
     try:
         settings = {field: getattr(donor.config, field, None) for field in TOKEN_FIELDS}
+        settings |= {field: value for field in TOKEN_FIELDS if (value := getattr(donor.whole_config, field, None))}
         stored = dict(json.loads(file.read_bytes())) if file.is_file() else {}
         settings |= {field: value for field, value in stored.items() if field in KEPT_FIELDS and value is not None}
         config = GenerationConfig(**_sampling(settings) | _tokens(settings, tokenizer, donor.config.vocab_size))

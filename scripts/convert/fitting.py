@@ -14,13 +14,12 @@ from ..common.devices import pick_device, pick_dtype
 from ..common.jobs import Checkpoint, digest
 from ..common.loading import load_model, speed_up
 from .added import AddedWeights
-from .donor import Donor
+from .donor import FP32_PARAMETERS, Donor
 from .fit.calibration import build_calibration, read_texts
 from .fit.layers import FitState, LayerFitter
 from .fit.prose import library_texts, write_prose
 
 LONGEST_SEQUENCE = 8192
-FP32_PARAMETERS = 10**9  # a larger donor writes its prose in half precision on any CPU, to fit in memory
 
 
 class FitOptions(NamedTuple):
@@ -85,10 +84,12 @@ def _load_writer(donor: Donor, fitting: FitOptions) -> Any:
     device = pick_device(fitting.device)
     is_large_on_cpu = donor.num_parameters > FP32_PARAMETERS and device.type == "cpu"
     dtype = "bfloat16" if fitting.dtype == "auto" and is_large_on_cpu else fitting.dtype
+    # Of a multimodal donor, only the language model is loaded.
+    text_model = {"config": donor.config, "key_mapping": dict(donor.family.renamed)} if donor.family.text_config else {}
     if fitting.four_bit or device.type != "cuda":
-        return speed_up(load_model(str(donor.folder), fitting.device, dtype, fitting.four_bit))
+        return speed_up(load_model(str(donor.folder), fitting.device, dtype, fitting.four_bit, **text_model))
     # What does not fit on the GPU waits in RAM.
     room = {device.index or 0: int(0.7 * torch.cuda.mem_get_info(device)[0]), "cpu": 2**50}
     return AutoModelForCausalLM.from_pretrained(
-        donor.folder, dtype=pick_dtype(dtype, device), device_map="auto", max_memory=room
+        donor.folder, dtype=pick_dtype(dtype, device), device_map="auto", max_memory=room, **text_model
     )

@@ -4,7 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
-from huggingface_hub import ModelCard, ModelCardData, split_torch_state_dict_into_shards
+from huggingface_hub import ModelCard, ModelCardData, split_state_dict_into_shards_factory
+from torch import Tensor
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import custom_object_save
 
@@ -31,18 +32,26 @@ def write_repository(
     added: AddedWeights,
     vision: Vision | None,
 ) -> None:
-    weights = donor.tensors("") | added.tensors  # the donor's are mapped from its files, not copied
+    own = added.tensors | (vision.tensors if vision else {})
     if vision:
-        weights |= vision.tensors
         config.update(vision.settings)
-    shards = split_torch_state_dict_into_shards(weights, max_shard_size=SHARD_SIZE)
+
+    def tensor(name: str) -> Tensor:  # the donor's are read a shard at a time
+        return own[name] if name in own else donor.tensor(name)
+
+    width = donor.dtype.itemsize
+    sizes = {name: shape.numel() * width for name, shape in donor.shapes.items()}
+    sizes |= {name: each.nbytes for name, each in own.items()}
+    shards = split_state_dict_into_shards_factory(
+        sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=SHARD_SIZE
+    )
     for file, names in shards.filename_to_tensors.items():
-        write_tensors(folder / file, {name: weights[name] for name in names}, {"format": "pt"})
+        write_tensors(folder / file, {name: tensor(name) for name in names}, {"format": "pt"})
     if shards.is_sharded:
         index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
 
-    backbone = ((name.removeprefix("model."), tensor) for name, tensor in weights.items() if name.startswith("model."))
+    backbone = ((name.removeprefix("model."), tensor(name)) for name in sizes if name.startswith("model."))
     config.update(
         {"architectures": ["NornForCausalLM"], "auto_map": auto_map(config), "weights_id": weights_digest(backbone)}
     )

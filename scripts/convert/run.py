@@ -23,14 +23,31 @@ def run(
     vision_choices: VisionChoices | None,
     save_weights: Path | None,
 ) -> None:
-    donor = Donor(name)
+    out = out.resolve()
+    scratch = out.with_name(f".{out.name}.donor")
+    shutil.rmtree(scratch, ignore_errors=True)  # a killed conversion's
+    try:
+        _convert(Donor(name, scratch), out, sizes, weights, vision_choices, save_weights)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _convert(
+    donor: Donor,
+    out: Path,
+    sizes: CacheSizes,
+    weights: Path | FitOptions,
+    vision_choices: VisionChoices | None,
+    save_weights: Path | None,
+) -> None:
+    if vision_choices and (donor.bare_config.layer_kinds or donor.bare_config.layers_without_rope):
+        raise ValueError(f"--vision needs a donor whose layers all attend alike, and {donor.name}'s do not")
     tokenizer = make_tokenizer(donor)
     generation, vocabulary = make_generation_config(donor, tokenizer), describe_vocabulary(tokenizer)
     given = AddedWeights.load(weights, donor) if isinstance(weights, Path) else None
     markers = system_markers(tokenizer) | vocabulary.settings
     config = make_config(donor, sizes, given.notes["settings"] if given else {}, markers)
     vision = make_vision(vision_choices, donor, tokenizer) if vision_choices else None
-    out = out.resolve()
     vision_bytes = sum(tensor.nbytes for tensor in vision.tensors.values()) if vision else 0
     _check_room(out, donor.num_parameters * donor.dtype.itemsize + vision_bytes)
 

@@ -9,12 +9,12 @@ from ...configuration_norn import NornConfig
 from ...memory_layer import Memory
 from ...modeling_norn import MEMORIES, NornForCausalLM
 from ...recall_archive import PAGE, archive_bytes
-from .donor import Donor
+from .donor import DonorOutline
 from .recall import ARCHIVE_TOKENS, hologram_depth
 
 WINDOW, SLOTS, SINKS = 512, 512, 4
 SLOT_SPAN = 7680
-LAYERS_FOR_A_MEMORY = 16  # the memories stand in the first odd layers: deeper ones close almost none of the gap
+LAYERS_FOR_A_MEMORY = 16  # the memories stand in early layers: deeper ones close almost none of the gap
 MEMORY_SHARE = 0.1  # of one layer's share of the donor's parameters, at most
 MEMORY_COPIES = 8
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -29,14 +29,18 @@ class CacheSizes(NamedTuple):
     archive_tokens: int | None
 
 
-def make_config(donor: Donor, sizes: CacheSizes, fitted_for: dict[str, Any], markers: dict[str, Any]) -> NornConfig:
+def make_config(
+    donor: DonorOutline, sizes: CacheSizes, fitted_for: dict[str, Any], markers: dict[str, Any]
+) -> NornConfig:
     """`fitted_for` are the settings that ready-made added weights came with; the user's sizes override them."""
     window, slots, sinks, budget, memory_type, archive_tokens = sizes
     if memory_type and fitted_for.get("memory_type", memory_type) != memory_type:
         raise ValueError(f"--memory-type is {memory_type}, and --weights were fitted for {fitted_for['memory_type']}")
     if archive_tokens and fitted_for.get("archive_tokens") == 0:
         raise ValueError("--weights has no holograms for --archive-tokens; convert without it, then `norn add-recall`")
-    layers = donor.config.num_hidden_layers
+    layers, bounded = donor.config.num_hidden_layers, donor.bare_config.full_layers
+    # A memory makes up for what attention loses, which is nothing in a layer that stays as it is.
+    memory_layers = bounded[1::2] if len(bounded) == layers else bounded
     defaults = {
         "sliding_window": min(WINDOW, donor.reach // 2),
         "num_slots": SLOTS,
@@ -45,7 +49,7 @@ def make_config(donor: Donor, sizes: CacheSizes, fitted_for: dict[str, Any], mar
         "slot_remarks": False,
         "archive_tokens": ARCHIVE_TOKENS,
         "hologram_depth": hologram_depth(layers),
-        "memory_layers": range(1, layers, 2)[: -(-layers // LAYERS_FOR_A_MEMORY)],
+        "memory_layers": memory_layers[: -(-layers // LAYERS_FOR_A_MEMORY)],
         "memory_fade_in": True,
         **_memory_size(donor, memory_type or NornConfig.memory_type),
         **fitted_for,
@@ -68,6 +72,8 @@ def make_config(donor: Donor, sizes: CacheSizes, fitted_for: dict[str, Any], mar
         while archive_bytes(defaults["archive_tokens"]) > parse_bytes(budget) // 2:
             defaults["archive_tokens"] = defaults["archive_tokens"] // (2 * PAGE) * PAGE
     smallest = cache_bytes(sized(1, 0))
+    if not bounded:
+        raise ValueError(f"--cache-budget has nothing to size: {donor.name} has no layer of full attention")
     tokens = 1 + (parse_bytes(budget) - smallest) // (cache_bytes(sized(2, 0)) - smallest)
     if window is None:
         window = min(tokens // 2, donor.reach // 2) if slots is None else min(tokens - slots, donor.reach)
@@ -91,7 +97,7 @@ def cache_bytes(config: NornConfig) -> int:
         return model(torch.zeros(1, 1, dtype=torch.long), use_cache=True).cache.nbytes
 
 
-def _memory_size(donor: Donor, kind: str) -> dict[str, int]:
+def _memory_size(donor: DonorOutline, kind: str) -> dict[str, int]:
     """The widest memory within MEMORY_SHARE. Its projections are nearly all of it."""
     projections = 3 + 2 * MEMORIES.get(kind, Memory).reads_a_head  # the config refuses an unknown kind
     hidden, layers = donor.config.hidden_size, donor.config.num_hidden_layers

@@ -6,8 +6,8 @@ import random
 import pytest
 import tiny
 import torch
-from test_recall_norn import FACT, QUESTION, filler
 from peft import LoraConfig, get_peft_model
+from test_recall_norn import FACT, QUESTION, filler
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from norn import NornCache, NornConfig, NornForCausalLM

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ....configuration_norn import NornConfig
-from ....layout_norn import plan_layout, uncached_layout
+from ....configuration_norn import FULL, NornConfig
+from ....layout_norn import Layout, plan_layout, uncached_layout
 from ....modeling_norn import NornBlock
 from ....positions_norn import NornRotary, locate_tokens
 from .holograms import fit_holograms
@@ -76,40 +76,54 @@ class LayerFitter:
         return block.to(self.device, self.dtype).eval()
 
     def _embed(self, ids: Tensor) -> Tensor:
-        return self.donor_weights("model.embed_tokens.")["weight"][ids].to(self.dtype)
+        embeds = self.donor_weights("model.embed_tokens.")["weight"][ids].to(self.dtype)
+        return embeds * torch.tensor(self.config.embedding_scale or 1, dtype=self.dtype)
 
     def _survey(self, index: int, state: FitState) -> None:
         config, block = self.config, self._block(index, {})
         if index == 0:
             state.scratch["donor"] = self._embed(self.input_ids)
-        stream, attention = state.scratch["donor"], block.self_attn
+        stream, layout = state.scratch["donor"], uncached_layout(self._rotary(index), self._positions, self.dtype)
+        if config.layer_kind(index) == FULL:
+            self._survey_attention(index, block, layout, state)
+        else:
+            stream.copy_(self._each_row(stream, lambda row: block(row, layout)[0]))
+        if config.archive_tokens and index + 1 == config.hologram_depth:
+            state.added |= fit_holograms(config, stream.flatten(0, 1), self.input_ids.flatten())
+
+    def _survey_attention(self, index: int, block: NornBlock, layout: Layout, state: FitState) -> None:
+        config, stream, attention = self.config, state.scratch["donor"], block.self_attn
         assert attention is not None
-        worth, changes = [], []
+        inputs, worth, changes = self._each_row(stream, block.input_layernorm), [], []
+
+        def output(heads: Tensor, places: Tensor) -> Tensor:
+            x = inputs[len(changes), None].to(self.device)[:, places]  # of the row that is being read
+            return block.after_attention(
+                attention.output(heads, attention.project(x)[3] if attention.is_gated else None)
+            )
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             heads, tally = attend_and_tally(q[0], k[0], v[0], config.sliding_window)
             worth.append(tally.cpu())
-            changes.append(change_without_slots(attention, q, k, v, heads[None]))
+            changes.append(change_without_slots(config, output, q, k, v, heads[None]))
             return heads[None]
 
-        inputs = self._each_row(stream, block.input_layernorm)
-        layout = uncached_layout(NornRotary(config), self._positions, self.dtype, attend)
+        layout = layout._replace(attend=attend)
         stream.copy_(self._each_row(stream, lambda row: block(row, layout)[0]))
         state.needs.append(sum(map(need_for_slots, changes, stream, strict=True)))
         if config.num_slots:
             weights, state.scratch[f"scores.{index}"] = fit_scorer(config, inputs, torch.stack(worth), self.device)
             state.added |= {f"model.layers.{index}.self_attn.scorer.{name}": each for name, each in weights.items()}
-        if config.archive_tokens and index + 1 == config.hologram_depth:
-            state.added |= fit_holograms(config, stream.flatten(0, 1), self.input_ids.flatten())
 
     def _scale_lifetimes(self, state: FitState) -> None:
         self.apply_shares(state)
-        for index, slots in enumerate(self.config.layer_slots if self.config.num_slots else ()):
+        for index in self.config.full_layers if self.config.num_slots else ():
+            slots = self.config.layer_slots[index]
             shifts = lifetime_shifts(state.scratch.pop(f"scores.{index}"), slots, self.config.slot_horizon)
             state.added[f"model.layers.{index}.self_attn.scorer.score_bias"] += shifts
 
     def apply_shares(self, state: FitState) -> None:
-        if self.divide_slots and len(state.needs) == self.config.num_hidden_layers:
+        if self.divide_slots and 0 < len(state.needs) == len(self.config.full_layers):
             self.config.slot_shares = shares_for(state.needs)
 
     def _fit_memory(self, index: int, state: FitState) -> None:
@@ -117,7 +131,7 @@ class LayerFitter:
         if index == 0:
             embeds = self._embed(self.input_ids[: max(MEMORY_SEQUENCES, len(self.input_ids) // 3)])
             state.scratch = {"donor": embeds, "norn": embeds.clone()}
-        donor, norn, rotary = state.scratch["donor"], state.scratch["norn"], NornRotary(config)
+        donor, norn, rotary = state.scratch["donor"], state.scratch["norn"], self._rotary(index)
         whole = uncached_layout(rotary, self._positions, self.dtype)
         tokens = locate_tokens(self._positions[:, 0], donor.shape[1], None, None, fresh=True)
         bounded = plan_layout(rotary, tokens, self.dtype, step=False)
@@ -136,6 +150,9 @@ class LayerFitter:
             state.added |= memory.cpu().state_dict(prefix=f"model.layers.{index}.memory.")
         for stream in (donor, norn):
             stream.copy_(self._each_row(stream, block.feed_forward))
+
+    def _rotary(self, index: int) -> NornRotary:
+        return NornRotary(self.config, self.config.attending(index))
 
     @property
     def _positions(self) -> Tensor:

@@ -1,10 +1,12 @@
 """Divides the slots between the layers. A few layers do nearly all of a donor's looking back, and many do none."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ....attention_norn import NornAttention
+from ....configuration_norn import NornConfig
 
 QUERIES = 256  # of each sequence, from its last third
 OPENING = 8  # times the sinks: the first tokens draw attention, but a few slots hold them
@@ -13,19 +15,20 @@ FLOOR = 0.06  # of the mean, which even a layer with no need gets
 
 
 def change_without_slots(
-    attention: NornAttention, q: Tensor, k: Tensor, v: Tensor, whole: Tensor
+    config: NornConfig, output: Callable[[Tensor, Tensor], Tensor], q: Tensor, k: Tensor, v: Tensor, whole: Tensor
 ) -> tuple[Tensor, float]:
     """Some late queries' places, and how much their output changes when they see only the window and the opening.
 
-    `q` and `k` are rotated, and `whole` is what the heads read with every token in sight.
+    `q` and `k` are rotated, and `whole` is what the heads read with every token in sight. `output` gives what the
+    heads add to the stream at some places.
     """
-    window, sinks = attention.config.sliding_window, attention.config.num_sinks
+    window, sinks = config.sliding_window, config.num_sinks
     keys = torch.arange(k.shape[2], device=k.device)
     late = keys[max(window, len(keys) * 2 // 3) :]
     late = late[:: -(-len(late) // QUERIES)]
     near = (keys <= late[:, None]) & ((keys > late[:, None] - window) | (keys < OPENING * max(sinks, 1)))
     windowed = F.scaled_dot_product_attention(q[:, :, late], k, v, near, enable_gqa=True)
-    change = attention.output(whole[:, :, late]).float() - attention.output(windowed)
+    change = output(whole[:, :, late], late).float() - output(windowed, late)
     # The variance, since the memory makes up for a change that is the same at every token.
     return late.cpu(), change[0].var(0).sum().item()
 
