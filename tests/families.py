@@ -29,6 +29,11 @@ TOKENS = {
         ["<|im_start|>", "<|im_end|>"],
         ["<think>", "</think>", "<tool_call>", "</tool_call>"],
     ),
+    "gemma": ("<bos>", "<eos>", ["<start_of_turn>", "<end_of_turn>"], []),
+    "phi3": (None, "<|endoftext|>", ["<|system|>", "<|user|>", "<|assistant|>", "<|end|>"], []),
+    "phi4_mini": (None, "<|endoftext|>", ["<|system|>", "<|user|>", "<|assistant|>", "<|end|>"], []),
+    "phi4": (None, "<|im_end|>", ["<|im_start|>", "<|im_sep|>"], []),
+    "smollm3": (None, "<|im_end|>", ["<|im_start|>"], ["<think>", "</think>", "<tool_call>", "</tool_call>"]),
     "deepseek": (
         "<｜begin▁of▁sentence｜>",
         "<｜end▁of▁sentence｜>",
@@ -39,6 +44,7 @@ TOKENS = {
 MISTRAL = ["mistral", "mistral_v2", "mistral_v3", "mistral_7b_v0_3", "mistral_nemo"]
 DEEPSEEK = ["deepseek_r1_distill", "deepseek_r1_distill_v2"]
 TEMPLATES = ["llama3", "llama3_1", "llama3_2", "qwen2_5", "qwen3", "qwen3_thinking_2507", *MISTRAL, *DEEPSEEK]
+TEMPLATES += ["gemma3", "phi3", "phi3_5", "phi4", "phi4_mini", "smollm3", "qwen3_5_think", "qwen3_5_nothink"]
 
 
 def tokenizer(name, base=False):
