@@ -62,7 +62,9 @@ def with_chat_format(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerB
         tokenizer.chat_template = {name: _with_system_turn(tokenizer, text) for name, text in templates.items()}
     else:
         tokenizer.chat_template = _with_system_turn(tokenizer, templates)
-    if not tokenizer.response_template and "<|im_start|>assistant" in (_renders(tokenizer, None)[0] or ""):
+    question, *_, with_call = (text or "" for text in _renders(tokenizer, None))
+    # Norn's reads calls that are written in JSON, and Qwen3.5 writes them in tags.
+    if not tokenizer.response_template and "<|im_start|>assistant" in question and "<function=" not in with_call:
         tokenizer.response_template = _packaged("tokenizer_config.json")["response_template"]
     tokenizer.sanitize_control_tokens = True
     return tokenizer

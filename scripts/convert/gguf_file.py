@@ -65,6 +65,8 @@ class GgufFile:
         if config.model_type == "gemma3_text":
             is_27b = config.num_hidden_layers == GEMMA_27B_LAYERS
             config.query_pre_attn_scalar = config.hidden_size // config.num_attention_heads if is_27b else width
+        if expert_width := self._setting("expert_feed_forward_length"):
+            config.moe_intermediate_size = expert_width
         rope |= self._rope_scaling(config.max_position_embeddings)
         if rope["rope_type"] == "longrope":
             config.original_max_position_embeddings = rope["original_max_position_embeddings"]

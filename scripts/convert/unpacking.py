@@ -13,12 +13,13 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils import find_adapter_config_file
 
 from ...contents_norn import CARD, LICENCES, SETTINGS, TOKENIZER, WEIGHTS, check_intact, leads_outside
-from ...hub_norn import refuse_missing
+from ...hub_norn import refuse_mismatched, refuse_missing
 from ..common.loading import load_tokenizer
 from .gguf_file import GgufFile
 
 DOWNLOADED = ["*.json", "*.jinja", "*.txt", "*.model", "README.md", "LICENSE*", "NOTICE*"]
 PICKLED = "pytorch_model*.bin"
+REPORTING = {"output_loading_info": True, "ignore_mismatched_sizes": True}
 
 
 def fetch(name: str, weights: str = "model*.safetensors") -> Path:
@@ -62,8 +63,7 @@ def base_of_adapter(name: str) -> str | None:
 
 
 def unpack_gguf(file: GgufFile, dtype: torch.dtype, out: Path) -> None:
-    model, report = file.load_model(dtype=dtype, output_loading_info=True)
-    refuse_missing(file.path, report["missing_keys"])
+    model = _whole(file.path, *file.load_model(dtype=dtype, **REPORTING))
     model.hf_quantizer = None  # it is plain now, and the quantiser would refuse to save it
     vars(model.config).pop("quantization_config", None)
     model.save_pretrained(out, save_original_format=False)
@@ -102,13 +102,18 @@ def merge_adapter(name: str, base: Path, dtype: torch.dtype, out: Path) -> None:
 
 def _load(folder: Path, kind: Any, dtype: torch.dtype | str) -> Any:
     try:
-        model, report = kind.from_pretrained(folder, dtype=dtype, trust_remote_code=False, output_loading_info=True)
+        model, report = kind.from_pretrained(folder, dtype=dtype, trust_remote_code=False, **REPORTING)
     except (pickle.UnpicklingError, EOFError, RuntimeError) as error:
         reason = " ".join(str(error).split())[:200]
         raise ValueError(f"the weights in {folder} are damaged, or are not only tensors: {reason}") from None
-    refuse_missing(folder, report["missing_keys"])
+    return _whole(folder, model, report)
+
+
+def _whole(path: Path, model: Any, report: dict[str, Any]) -> Any:
     for key in sorted(report["unexpected_keys"]):
-        raise ValueError(f"{folder} has a tensor {key}, which Norn cannot reproduce")
+        raise ValueError(f"{path} has a tensor {key}, for which transformers has no place")
+    refuse_missing(path, report["missing_keys"])
+    refuse_mismatched(path, report)
     return model
 
 

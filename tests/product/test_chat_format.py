@@ -49,6 +49,8 @@ def test_the_system_prompt_is_pinned_and_no_user_text_is(name):
 def test_a_second_turn_begins_as_the_first_did(name, tools):
     tokenizer, messages = converted(name), [SYSTEM, user("When?")]
     first = encode_chat(tokenizer, messages, tools, add_generation_prompt=False)
+    if name in ("phi3", "phi3_5", "phi4_mini"):  # these close a conversation that asks for no reply
+        assert first.pop() == tokenizer.eos_token_id
     assert shared_length(first, encode_chat(tokenizer, [*messages, ANSWER, user("Why?")], tools)) == len(first)
 
 
@@ -140,3 +142,7 @@ def test_harmless_settings_convert(tmp_path, stored, kept):
 def test_unusable_settings_are_refused_by_name(tmp_path, stored):
     with pytest.raises(ValueError, match=r"generation_config\.json"):
         make_generation_config(donor_with(tmp_path, stored), tiny.tokenizer())
+
+
+def test_only_a_model_that_writes_its_calls_in_json_gets_the_response_template():
+    assert [bool(converted(name).response_template) for name in ("qwen3", "qwen3_5_think")] == [True, False]
