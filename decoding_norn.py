@@ -22,7 +22,7 @@ from .positions_norn import Call
 
 STEP_TOKENS = TOKENS_A_LOOP  # the most that one row reads in a compiled call: a token and its draft
 GRAPHS = 4  # kept, each for the addresses of one cache
-OWN_MODULES = (f"{__package__}.", "torch.nn.", "transformers.activations")
+COMPILED_MODULES = (f"{__package__}.", "torch.nn.", "transformers.activations", "transformers.models.qwen3_5.")
 UNSEEN_BY_BLOCKS = ("_name_or_path", "donor", "weights_id", "slot_shares", "auto_map", "transformers_version")
 
 
@@ -52,7 +52,7 @@ class Weights(NamedTuple):
 
 def _weights_of(module: nn.Module, settings: str) -> Weights:
     named = named_tensors(module)
-    are_own = all(type(each).__module__.startswith(OWN_MODULES) for each in module.modules())
+    are_own = all(type(each).__module__.startswith(COMPILED_MODULES) for each in module.modules())
     bare = all(map(is_bare, module.modules()))
     are_plain = all(type(each) in (Tensor, nn.Parameter) and each.is_contiguous() for each in named.values())
     devices = {tensor.device for tensor in named.values()}

@@ -40,6 +40,13 @@ def _sparse_layers(config: Any) -> list[int]:
     return [index for index in sparse if config.num_experts and index not in config.mlp_only_layers]
 
 
+def _with_rope_factor(config: Any) -> dict[str, Any]:
+    """LongRoPE's factor is implied by the two lengths, but transformers warns at every load unless it is stated."""
+    if (rope := config.rope_parameters)["rope_type"] != "longrope":
+        return rope
+    return {"factor": config.max_position_embeddings / rope["original_max_position_embeddings"], **rope}
+
+
 def _for_its_modules(config: Any) -> dict[str, Any]:
     unneeded = ("_", "architectures", "auto_map", "dtype", "transformers_version")
     return {field: value for field, value in config.to_diff_dict().items() if not field.startswith(unneeded)}
@@ -98,7 +105,9 @@ FAMILIES = {
     "qwen3_5_moe": _multimodal(QWEN3_5_MOE, r"model\.visual\."),
     "gemma3_text": GEMMA3,
     "gemma3": _multimodal(GEMMA3, r"(model\.)?(vision_tower|multi_modal_projector)\."),
-    "phi3": Family({"fused_projections": True, "attention_bias": False, "mlp_bias": False}),
+    "phi3": Family(
+        {"fused_projections": True, "attention_bias": False, "mlp_bias": False, "rope_parameters": _with_rope_factor}
+    ),
     "smollm3": Family(
         {
             **OWN_WINDOWS,

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from huggingface_hub import ModelCard, ModelCardData, snapshot_download
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
-from transformers.utils import find_adapter_config_file
+from transformers.utils import find_adapter_config_file, has_file
 
-from ...contents_norn import CARD, LICENCES, SETTINGS, TOKENIZER, WEIGHTS, check_intact, leads_outside
+from ...contents_norn import CARD, HUB_NAME, LICENCES, SETTINGS, TOKENIZER, WEIGHTS, check_intact, leads_outside
 from ...hub_norn import refuse_mismatched, refuse_missing
 from ..common.loading import load_tokenizer
 from .gguf_file import GgufFile
@@ -44,11 +44,14 @@ def has_tokenizer(folder: Path) -> bool:
 
 def base_of_adapter(name: str) -> str | None:
     """The model that `name` adapts; None if it is no adapter."""
-    if not (Path(name).is_dir() or (name.count("/") == 1 and not Path(name).parent.exists())):
+    if not (Path(name).is_dir() or HUB_NAME.fullmatch(name)):
         return None
     if (file := find_adapter_config_file(name)) is None:
         return None
-    if any(Path(name).glob("model*.safetensors")) or any(Path(name).glob(PICKLED)):
+    wholes = (
+        f"{weights}{index}" for weights in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")
+    )
+    if any(has_file(name, whole) for whole in wholes):
         raise ValueError(
             f"{name} has a LoRA adapter beside its weights, which may or may not include it; "
             "move the adapter's files to a folder of their own, and convert that or what is left"

@@ -10,7 +10,7 @@ import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from test_convert import LLAMA3, QUICK, convert
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from norn.scripts.common.loading import load_model, load_tokenizer
 from norn.scripts.convert.donor import Donor, DonorOutline
@@ -80,6 +80,35 @@ def test_check_refuses_from_the_config_alone(family, fields, arguments, message,
     tiny.donor_config(family, **fields).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=message):
         convert("--check", tmp_path, *arguments)
+
+
+# Values from the published config.json files, less the class's defaults. Phi's factors are stand-ins.
+PUBLISHED = {
+    "gemma-3-27b": """{"model_type": "gemma3", "text_config": {"head_dim": 128, "hidden_size": 5376,
+        "intermediate_size": 21504, "num_attention_heads": 32, "num_hidden_layers": 62, "num_key_value_heads": 16,
+        "query_pre_attn_scalar": 168, "rope_scaling": {"factor": 8.0, "rope_type": "linear"}, "sliding_window": 1024}}""",
+    "Phi-4-mini": """{"model_type": "phi3", "num_attention_heads": 24, "num_key_value_heads": 8, "vocab_size": 200064,
+        "max_position_embeddings": 131072, "partial_rotary_factor": 0.75, "sliding_window": 262144,
+        "tie_word_embeddings": true, "rope_scaling": {"type": "longrope", "short_factor": ONES, "long_factor": ONES}}""",
+    "Qwen3-30B-A3B": """{"model_type": "qwen3_moe", "head_dim": 128, "num_hidden_layers": 48, "norm_topk_prob": true,
+        "max_position_embeddings": 40960, "rope_theta": 1000000.0, "sliding_window": null}""",
+    "Qwen3.5-9B": """{"model_type": "qwen3_5", "text_config": {"max_position_embeddings": 262144, "rope_parameters": {
+        "mrope_interleaved": true, "mrope_section": [11, 11, 10], "rope_type": "default", "rope_theta": 10000000,
+        "partial_rotary_factor": 0.25}}}""",
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "reach", "bounded"),
+    [("gemma-3-27b", 131072, 10), ("Phi-4-mini", 4096, 32), ("Qwen3-30B-A3B", 40960, 48), ("Qwen3.5-9B", 262144, 8)],
+)
+def test_a_published_config_gives_the_tensors_of_transformers_own_class(name, reach, bounded, tmp_path):
+    (tmp_path / "config.json").write_text(PUBLISHED[name].replace("ONES", str([1.0] * 48)))
+    donor = DonorOutline(str(tmp_path))
+    with torch.device("meta"):
+        own = AutoModelForCausalLM.from_config(donor.config)
+    assert donor.shapes == {name: weight.shape for name, weight in own.named_parameters()}
+    assert (donor.reach, len(donor.bare_config.full_layers)) == (reach, bounded)
 
 
 def test_without_check_an_output_is_needed(tiny_donor_folder):
