@@ -50,7 +50,7 @@ class Weights(NamedTuple):
     is_bare: bool  # nothing in it is hooked or offloaded
 
 
-def _weights_of(module: nn.Module, settings: str) -> Weights:
+def _weights_of(module: Any, settings: str) -> Weights:
     named = named_tensors(module)
     are_own = all(type(each).__module__.startswith(COMPILED_MODULES) for each in module.modules())
     bare = all(map(is_bare, module.modules()))

@@ -391,14 +391,15 @@ class NornModel(NornPreTrainedModel):
         layouts = self.rotary_emb.for_each_layer(plan)
         cache.positions.copy_(tokens.before[:, -1:])
         states, layer_inputs, before = cache.layer_states(), [], []
-        for index, layer in enumerate(self.layers if blocks is None else blocks(hidden, layouts)):
+        layers: Any = self.layers if blocks is None else blocks(hidden, layouts)
+        for index, layer in enumerate(layers):
             layer_inputs += [hidden] if keeps_inputs else []
             hidden, state = layer(hidden, layouts[index], states[index])
             before.append(state.before)
             states[index] = (state._replace(before=()) if undoable else state) if keeps_states else None
         cache.layers = states
         by_token = enumerate(zip(*before, strict=True))
-        undo = [Undo(tokens.before[:, t : t + 1], closed[:, t], list(layers)) for t, layers in by_token]
+        undo = [Undo(tokens.before[:, t : t + 1], closed[:, t], list(parts)) for t, parts in by_token]
         return Reading(self.norm(hidden), layer_inputs, [], undo)
 
     def _ready_cache(self, given: NornCache | None, hidden: Tensor) -> NornCache:

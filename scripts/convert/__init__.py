@@ -80,14 +80,17 @@ def convert(
         raise ValueError("--divide-slots is measured while fitting, and a --weights file has its own division")
     check_weights_output(save_weights, out, overwrite)
     with claimed_model_folder(out, overwrite):
+        from .donor import Donor
         from .fitting import FitOptions
         from .run import run
         from .sizing import CacheSizes
+        from .unpacking import scratch_beside
         from .vision import VisionChoices
 
         fitting = FitOptions(text or [], calibration_tokens, divide_slots is not False, seed, device, dtype, four_bit)
         vision_choices = VisionChoices(vision, projector, projector_size, merge, seed) if vision else None
-        run(donor, out, CacheSizes(*chosen), weights or fitting, vision_choices, save_weights)
+        with scratch_beside(out) as scratch:
+            run(Donor(donor, scratch), out, CacheSizes(*chosen), weights or fitting, vision_choices, save_weights)
 
 
 def add_recall(

@@ -37,7 +37,7 @@ class GgufFile:
         return (found := self._reader.get_field(key)) and found.contents()
 
     @property
-    def licence(self) -> dict[str, str]:
+    def licence(self) -> dict[str, Any]:
         """As the fields of a model card."""
         fields = ("license", "license_name", "license_link")
         return {field: value for field in fields if (value := self.field(f"general.{field.replace('_', '.')}"))}

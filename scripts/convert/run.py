@@ -16,23 +16,6 @@ from .vision import VisionChoices, make_vision
 
 
 def run(
-    name: str,
-    out: Path,
-    sizes: CacheSizes,
-    weights: Path | FitOptions,
-    vision_choices: VisionChoices | None,
-    save_weights: Path | None,
-) -> None:
-    out = out.resolve()
-    scratch = out.with_name(f".{out.name}.donor")
-    shutil.rmtree(scratch, ignore_errors=True)  # a killed conversion's
-    try:
-        _convert(Donor(name, scratch), out, sizes, weights, vision_choices, save_weights)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _convert(
     donor: Donor,
     out: Path,
     sizes: CacheSizes,
@@ -48,6 +31,7 @@ def _convert(
     markers = system_markers(tokenizer) | vocabulary.settings
     config = make_config(donor, sizes, given.notes["settings"] if given else {}, markers)
     vision = make_vision(vision_choices, donor, tokenizer) if vision_choices else None
+    out = out.resolve()
     vision_bytes = sum(tensor.nbytes for tensor in vision.tensors.values()) if vision else 0
     _check_room(out, donor.num_parameters * donor.dtype.itemsize + vision_bytes)
 

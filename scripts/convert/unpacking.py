@@ -3,6 +3,8 @@
 import json
 import pickle
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,17 @@ from .gguf_file import GgufFile
 DOWNLOADED = ["*.json", "*.jinja", "*.txt", "*.model", "README.md", "LICENSE*", "NOTICE*"]
 PICKLED = "pytorch_model*.bin"
 REPORTING = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+
+
+@contextmanager
+def scratch_beside(out: Path) -> Iterator[Path]:
+    """Where a donor is unpacked for the claimed `out`. The system's temporary folder is often too small."""
+    scratch = (out := out.resolve()).with_name(f".{out.name}.donor")
+    shutil.rmtree(scratch, ignore_errors=True)  # a killed conversion's
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def fetch(name: str, weights: str = "model*.safetensors") -> Path:

@@ -118,6 +118,11 @@ def test_without_check_an_output_is_needed(tiny_donor_folder):
     assert result.exit_code == 2 and "give the folder to write" in result.output
 
 
+def test_a_tower_is_refused_where_its_projector_could_not_be_trained(tmp_path):
+    with pytest.raises(ValueError, match="layers all attend alike"):
+        convert(tiny.save(tiny.donor("smollm3"), tmp_path / "donor"), tmp_path / "norn", "--vision", "tower")
+
+
 def test_a_missing_expert_is_named(tmp_path):
     file = tiny.save(tiny.donor("qwen3_moe"), tmp_path) / "model.safetensors"
     save_file({name: tensor for name, tensor in load_file(file).items() if ".3.up_proj" not in name}, file)

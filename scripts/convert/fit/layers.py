@@ -94,7 +94,8 @@ class LayerFitter:
     def _survey_attention(self, index: int, block: NornBlock, layout: Layout, state: FitState) -> None:
         config, stream, attention = self.config, state.scratch["donor"], block.self_attn
         assert attention is not None
-        inputs, worth, changes = self._each_row(stream, block.input_layernorm), [], []
+        inputs, worth = self._each_row(stream, block.input_layernorm), []
+        changes: list[tuple[Tensor, float]] = []
 
         def output(heads: Tensor, places: Tensor) -> Tensor:
             x = inputs[len(changes), None].to(self.device)[:, places]  # of the row that is being read
