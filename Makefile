@@ -9,8 +9,11 @@ demo: .venv/core models/norn-135m
 models/norn-135m: $(wildcard *.py) weights/norn-135m.safetensors | .venv/core
 	$(BIN)/norn convert HuggingFaceTB/SmolLM2-135M-Instruct $@ --weights weights/norn-135m.safetensors --overwrite
 
-demo-vision: models/norn-135m-vision
+demo-vision: models/norn-smolvlm
 	$(BIN)/python -m norn.scripts.vision.demo $< $(PICTURE)
+
+models/norn-smolvlm: $(wildcard *.py) weights/norn-smolvlm.safetensors | .venv/vision
+	$(BIN)/norn convert HuggingFaceTB/SmolVLM-256M-Instruct $@ --weights weights/norn-smolvlm.safetensors --overwrite
 
 models/norn-135m-vision: $(wildcard *.py weights/*) | .venv/vision
 	$(BIN)/norn convert HuggingFaceTB/SmolLM2-135M-Instruct $@ --weights weights/norn-135m.safetensors \

@@ -83,7 +83,7 @@ class NornCache(Cache):
     @property
     def nbytes(self) -> int:
         """With every archive full. One that is not yet takes less."""
-        archives = sum(archive_bytes(archive.capacity) for archive in self._archives)
+        archives = sum(archive_bytes(archive.capacity) + archive.picture_capacity for archive in self._archives)
         return archives + sum(tensor.nbytes for tensor in self.tensors().values())
 
     @property
@@ -133,10 +133,24 @@ class NornCache(Cache):
             self.record(None if ids is None else ids[:, column], 1, None if mask is None else mask[:, column], None)
         return before
 
+    def keep_pictures(self, embeds: Tensor, pictured: Tensor, mask: Tensor | None) -> None:
+        """Gives the archives those of a recorded call's embeddings [B, T, hidden] that are `pictured` [B, T]."""
+        archives = list(self.archives)
+        for row, archive in enumerate(archives):
+            columns = np.arange(pictured.shape[1]) if mask is None else np.flatnonzero(mask[row].cpu().numpy())
+            columns = columns[max(len(columns) - archive.length, 0) :]  # of the row's latest document
+            edges = np.flatnonzero(np.diff(pictured[row].cpu().numpy()[columns], prepend=False, append=False))
+            for start, stop in edges.reshape(-1, 2).tolist():
+                tokens = embeds[row, columns[start:stop]].detach().to("cpu", torch.bfloat16).view(torch.uint8)
+                archives[row] = archives[row].with_picture(
+                    archive.length - len(columns) + start, tokens.numpy().tobytes()
+                )
+        self.archives = archives
+
     def _archive(self, marked: Tensor) -> None:
         def extended(archive: Archive, row: np.ndarray) -> Archive:
             if len(starts := np.flatnonzero(row < SKIPPED)):
-                archive, row = Archive(archive.capacity), np.append(STARTS - row[starts[-1]], row[starts[-1] + 1 :])
+                archive, row = archive.emptied(), np.append(STARTS - row[starts[-1]], row[starts[-1] + 1 :])
             return archive.extended(row[row != SKIPPED])
 
         rows = zip(self.archives, marked.cpu().numpy(), strict=True)
@@ -317,12 +331,12 @@ class NornCache(Cache):
                         tensor.copy_(values)
         self.interrupted = was_interrupted
 
-    def begin(self, model: Origin, rows: int, layers: int, archive_tokens: int, device: torch.device) -> None:
+    def begin(self, model: Origin, rows: int, layers: int, archive: Archive, device: torch.device) -> None:
         self.origin, self.unchecked = model, False
         self.positions = torch.zeros(rows, layers, dtype=torch.long, device=device)
         self.system_closed = torch.zeros(rows, dtype=torch.bool, device=device)
         self.columns = torch.zeros((), dtype=torch.long, device=device)
-        self.archives = [Archive(archive_tokens)] * rows
+        self.archives = [archive] * rows
 
     def adopt(self, model: Origin, device: torch.device, dtype: torch.dtype) -> None:
         """Hands a loaded state to the model that wrote it."""
@@ -352,11 +366,14 @@ class NornCache(Cache):
         for row, archive in enumerate(archives):
             tensors[f"archives.{row}.ids"] = torch.tensor(archive.ids())
             tensors[f"archives.{row}.holograms"] = torch.tensor(np.frombuffer(b"".join(archive.holograms), np.uint8))
+            for position, tokens in archive.pictures:
+                tensors[f"archives.{row}.pictures.{position}"] = torch.tensor(np.frombuffer(tokens, np.uint8))
         metadata = {
             "format": "norn-state",
             "format_version": str(STATE_FORMAT_VERSION),
             "origin": json.dumps(self.origin and self.origin._asdict()),
             "archives": json.dumps([archive[:3] for archive in archives]),
+            "picture_capacities": json.dumps([archive.picture_capacity for archive in archives]),
             "extra": json.dumps(self.extra if extra is None else extra),
         }
         write_tensors(path, tensors, metadata | {"checksum": _checksum(tensors, metadata)})
@@ -381,7 +398,17 @@ class NornCache(Cache):
         archives = []
         for row, (capacity, first, checksum) in enumerate(json.loads(metadata["archives"])):
             ids, holograms = (named[f"archives.{row}.{part}"].numpy() for part in ("ids", "holograms"))
-            archives.append(Archive.unpack(capacity, first, checksum, ids, holograms.tobytes()))
+            archive, prefix = (
+                Archive.unpack(capacity, first, checksum, ids, holograms.tobytes()),
+                f"archives.{row}.pictures.",
+            )
+            if "picture_capacities" in metadata:  # from version 4
+                kept = {int(name.removeprefix(prefix)): each for name, each in named.items() if name.startswith(prefix)}
+                pictures = tuple((position, kept[position].numpy().tobytes()) for position in sorted(kept))
+                archive = archive._replace(
+                    picture_capacity=json.loads(metadata["picture_capacities"])[row], pictures=pictures
+                )
+            archives.append(archive)
         cache.archives = archives
         return cache
 

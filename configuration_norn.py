@@ -63,7 +63,7 @@ _INTRODUCED = {
     "energy_critic adapter_bank",
     3: "archive_tokens slot_remarks",
     4: "layer_kinds layers_without_rope expert_layers attention_scale attention_gate fused_projections "
-    "zero_centered_norms sandwich_norms embedding_scale",
+    "zero_centered_norms sandwich_norms embedding_scale pixel_shuffle archive_picture_tokens",
 }
 _SMALLEST = {
     "vocab_size": 1,
@@ -87,6 +87,8 @@ _SMALLEST = {
     "memory_head_dim": 2,
     "memory_copies": 1,
     "projector_size": 1,
+    "pixel_shuffle": 0,
+    "archive_picture_tokens": 0,
     "mixture_components": 1,
     "mixture_rank": 1,
     "mixture_top_k": 1,
@@ -194,6 +196,9 @@ class NornConfig(transformers.PreTrainedConfig):
     image_token_id: int | None = None
     projector_size: int = 2048
     merge_patches: bool = False
+    pixel_shuffle: int = 0  # Idefics3's scale_factor, if the tower and the projector are such a donor's own
+    last_tile_id: int | None = None
+    archive_picture_tokens: int = 0
 
     # Block options
     mlp_type: str = "swiglu"
@@ -274,6 +279,12 @@ class NornConfig(transformers.PreTrainedConfig):
         if self.rope_parameters["rope_type"] == "longrope":
             return self.rope_parameters["original_max_position_embeddings"]
         return self.max_position_embeddings
+
+    @property
+    def archive_picture_bytes(self) -> int:
+        """Of the pictures that the archive keeps, in bf16."""
+        keeps_any = self.archive_tokens and self.vision_config is not None
+        return 2 * self.hidden_size * self.archive_picture_tokens if keeps_any else 0
 
     @property
     def has_block_options(self) -> bool:

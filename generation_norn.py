@@ -80,6 +80,11 @@ class NornGenerationMixin(GenerationMixin):
             if value not in (None, False, True):
                 raise ValueError(f"{name} must be True or False, not {value!r}")
             setattr(settings, name, default if value is None else value)
+        if model_kwargs.get("pixel_values") is not None:
+            from .vision_encoder import as_pictures
+
+            mask = model_kwargs.pop("pixel_attention_mask", None)
+            model_kwargs["pixel_values"] = as_pictures(model_kwargs["pixel_values"], mask)
         if settings.skim and not self.config.archive_tokens:
             raise ValueError("skim=True leaves text to the archive, and this model has none; see `norn add-recall`")
         settings.recall = settings.recall and self.config.archive_tokens > 0 and not settings.is_assistant

@@ -24,10 +24,6 @@ AUTO_MAP = {
     "AutoModelForCausalLM": "modeling_norn.NornForCausalLM",
     "AutoModelForSequenceClassification": "modeling_norn.NornForSequenceClassification",
 }
-VISION_AUTO_MAP = {
-    "AutoModelForImageTextToText": "modeling_norn.NornForCausalLM",
-    "AutoProcessor": "processing_norn.NornProcessor",
-}
 PROCESSOR = "processor_config.json"
 MODEL_SETTINGS = re.compile(r"(generation_)?config\.json")
 FETCHED = ("generation_config.json", PROCESSOR, CARD, "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt")
@@ -39,7 +35,13 @@ check_hooks()
 
 
 def auto_map(config: PreTrainedConfig) -> dict[str, str]:
-    return AUTO_MAP | (VISION_AUTO_MAP if config.vision_config is not None else {})
+    if config.vision_config is None:
+        return dict(AUTO_MAP)
+    processor = "NornTilingProcessor" if config.pixel_shuffle else "NornProcessor"
+    return AUTO_MAP | {
+        "AutoModelForImageTextToText": AUTO_MAP["AutoModelForCausalLM"],
+        "AutoProcessor": f"processing_norn.{processor}",
+    }
 
 
 def refuse_missing(name: Any, missing: Iterable[str]) -> None:

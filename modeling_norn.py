@@ -41,6 +41,7 @@ from .option_loop import Halting, run_with_options
 from .option_modules import AdapterBank, DepthRead, MixtureMLP
 from .positions_norn import Call, NornRotary, host_can_read, locate_tokens, mask_and_starts
 from .precision_norn import KEPT_IN_FP32
+from .recall_archive import Archive
 from .recall_holograms import Holograms
 from .recall_transcript import Spelling
 from .slots_norn import SlotScorer, find_system_turn, marker_ids
@@ -244,7 +245,9 @@ class NornModel(NornPreTrainedModel):
         self.fast_decoder: FastDecoder | None = None
         self.post_init()
 
-    def embed(self, input_ids: Tensor | None, pixel_values: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    def embed(
+        self, input_ids: Tensor | None, pixel_values: Tensor | None = None, pixel_mask: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
         """Token embeddings, with each picture's in place of its placeholders, and where those are."""
         if pixel_values is not None and self.vision is None:
             raise ValueError("this model reads no pictures; `norn convert --vision` makes one that does")
@@ -252,7 +255,7 @@ class NornModel(NornPreTrainedModel):
             raise ValueError("pixel_values need input_ids, whose placeholders say where the pictures stand")
         embeds = self.embed_tokens(input_ids)
         if self.vision is not None:
-            embeds = self.vision.place(embeds, input_ids, pixel_values)
+            embeds = self.vision.place(embeds, input_ids, pixel_values, pixel_mask)
         return embeds, None if pixel_values is None else torch.as_tensor(input_ids == self.config.image_token_id)
 
     @torch.no_grad()
@@ -308,7 +311,7 @@ class NornModel(NornPreTrainedModel):
 
         hidden: Any = inputs_embeds
         if hidden is None or pixel_values is not None:
-            hidden, pictured = self.embed(input_ids, pixel_values)
+            hidden, pictured = self.embed(input_ids, pixel_values, kwargs.get("pixel_attention_mask"))
         cache, is_given = self._ready_cache(cache, hidden), cache is not None
         mask, starts = mask_and_starts(hidden, attention_mask, position_ids)
         cache.interrupted = True
@@ -321,6 +324,8 @@ class NornModel(NornPreTrainedModel):
             archives = cache.record_each(ids, hidden.shape[1], mask)
         elif returns_cache:
             cache.record(ids, hidden.shape[1], mask, starts)
+        if returns_cache and pictured is not None and self.config.archive_picture_bytes:
+            cache.keep_pictures(hidden, pictured, mask)
         if is_given and not (self.training or torch.compiler.is_compiling()):  # otherwise recall does it
             self.index_archives(cache)
         if skimmed is not None:
@@ -406,7 +411,8 @@ class NornModel(NornPreTrainedModel):
         cache = as_norn_cache(given)
         cache.check_whole()
         if not cache.layers:
-            cache.begin(origin_of(self), len(hidden), len(self.layers), self.config.archive_tokens, hidden.device)
+            archive = Archive(self.config.archive_tokens, picture_capacity=self.config.archive_picture_bytes)
+            cache.begin(origin_of(self), len(hidden), len(self.layers), archive, hidden.device)
         elif cache.unchecked:
             cache.adopt(origin_of(self), hidden.device, hidden.dtype)
         elif hidden.shape[1] > 1 and cache.past is None and not torch.compiler.is_compiling():  # too slow for a reply
@@ -443,6 +449,7 @@ class NornForCausalLM(NornPreTrainedModel, CriticSamplingMixin, NornGenerationMi
         logits_to_keep: int | Tensor = 0,
         prefill_chunk_size: int | None = None,
         pixel_values: Tensor | None = None,
+        pixel_attention_mask: Tensor | None = None,
         pictured: Tensor | None = None,
         skimmed: Tensor | None = None,
         **kwargs: Any,
@@ -450,7 +457,7 @@ class NornForCausalLM(NornPreTrainedModel, CriticSamplingMixin, NornGenerationMi
         """When only the last logits are wanted, as in `generate`, a long input is read in chunks and in flat memory."""
         embedded_ids = None
         if pixel_values is not None:  # first, since a picture may straddle two chunks
-            inputs_embeds, pictured = self.model.embed(input_ids, pixel_values)
+            inputs_embeds, pictured = self.model.embed(input_ids, pixel_values, pixel_attention_mask)
             embedded_ids, input_ids = input_ids, None
         inputs = {
             "input_ids": input_ids,

@@ -1,4 +1,4 @@
-"""NornProcessor: conversations with pictures to `input_ids` and `pixel_values`. It sees a picture as a person does."""
+"""The processors: conversations with pictures to `input_ids` and `pixel_values`. They see a picture as a person does."""
 
 import base64
 import os
@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 from huggingface_hub.utils import httpx
-from transformers import ProcessorMixin
+from torch import Tensor
+from transformers import Idefics3Processor, ProcessorMixin
 from transformers.utils import is_vision_available
 
 if is_vision_available():  # this file also travels with models that read only text
@@ -75,7 +76,24 @@ def _open_all(images: Any) -> Any:
     return open_picture(images) if isinstance(images, str | os.PathLike | bytes | Image.Image) else images
 
 
-class NornProcessor(ProcessorMixin):
+class SeesAsAPerson(ProcessorMixin):
+    def apply_chat_template(self, conversation: Any, *args: Any, **kwargs: Any) -> Any:
+        """Text in a message that spells the placeholder, or any other control token, stays text."""
+        if kwargs.get("tokenize") and not kwargs.get("return_assistant_tokens_mask"):
+            kwargs.setdefault("sanitize_control_tokens", True)
+        return super().apply_chat_template(conversation, *args, **kwargs)
+
+    def prepare_inputs_layout(self, images: Any = None, **kwargs: Any) -> Any:
+        return super().prepare_inputs_layout(images=_open_all(images), **kwargs)
+
+    def pixels_of(self, picture: "Image.Image") -> Tensor:
+        """[tiles, channels, size, size]."""
+        return self.image_processor(picture, return_tensors="pt").pixel_values.flatten(0, -4)
+
+
+class NornProcessor(SeesAsAPerson):
+    """Stretches a picture to one square."""
+
     def __init__(
         self,
         image_processor: Any,
@@ -88,17 +106,23 @@ class NornProcessor(ProcessorMixin):
         self.image_token_id = tokenizer.convert_tokens_to_ids(image_token)
         super().__init__(image_processor, tokenizer, chat_template=chat_template)
 
-    def apply_chat_template(self, conversation: Any, *args: Any, **kwargs: Any) -> Any:
-        """Text in a message that spells the placeholder, or any other control token, stays text."""
-        if kwargs.get("tokenize") and not kwargs.get("return_assistant_tokens_mask"):
-            kwargs.setdefault("sanitize_control_tokens", True)
-        return super().apply_chat_template(conversation, *args, **kwargs)
-
-    def prepare_inputs_layout(self, images: Any = None, **kwargs: Any) -> Any:
-        return super().prepare_inputs_layout(images=_open_all(images), **kwargs)
-
     def replace_image_token(self, image_inputs: dict[str, Any], image_idx: int, **kwargs: Any) -> str:
         return self.image_token * self.tokens_per_picture
 
 
+class NornTilingProcessor(SeesAsAPerson, Idefics3Processor):
+    """The donor's own, which cuts a picture into tiles and adds a small copy of the whole."""
+
+    __call__ = ProcessorMixin.__call__  # Idefics3's asks for offsets, which text with escaped control tokens lacks
+    unused_input_names = ["rows", "cols"]
+
+    def prepare_inputs_layout(self, images: Any = None, **kwargs: Any) -> Any:
+        return *super().prepare_inputs_layout(images, **kwargs), None, None  # no video, and no audio
+
+    def ids_for(self, size: tuple[int, int]) -> list[int]:
+        """What stands in a prompt for a picture of that width and height."""
+        return self(Image.new("RGB", size), self.image_token, add_special_tokens=False).input_ids[0]
+
+
 NornProcessor.register_for_auto_class()
+NornTilingProcessor.register_for_auto_class()

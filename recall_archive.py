@@ -1,4 +1,4 @@
-"""The archive: one row's latest token ids, and a hologram for each of their passages.
+"""The archive: one row's latest token ids, a hologram for each of their passages, and its latest pictures.
 
 An Archive never changes. Adding tokens gives a new one that shares every finished page with the old, so copying a
 cache copies none of it. It stays in main memory on any device, and grows only up to its capacity.
@@ -26,6 +26,8 @@ class Archive(NamedTuple):
     pages: tuple[bytes, ...] = ()
     tail: bytes = b""  # the ids after the last whole page
     holograms: tuple[bytes, ...] = ()  # a page each; the latest pages may be waiting for theirs
+    picture_capacity: int = 0  # bytes
+    pictures: tuple[tuple[int, bytes], ...] = ()  # runs of projected tokens in bf16, each with its position
 
     @property
     def length(self) -> int:
@@ -50,9 +52,24 @@ class Archive(NamedTuple):
         dropped, checksum = b"".join(pages[:excess]), None
         if self.checksum is not None and NO_ID not in np.frombuffer(dropped, ID):
             checksum = zlib.crc32(dropped, self.checksum)
-        return Archive(
-            self.capacity, self.first + excess * PAGE, checksum, pages[excess:], data[whole:], self.holograms[excess:]
+        first, holograms = self.first + excess * PAGE, self.holograms[excess:]
+        return self._replace(
+            first=first, checksum=checksum, pages=pages[excess:], tail=data[whole:], holograms=holograms
         )
+
+    def emptied(self) -> "Archive":
+        return Archive(self.capacity, picture_capacity=self.picture_capacity)
+
+    def with_picture(self, position: int, tokens: bytes) -> "Archive":
+        """The oldest make room for it."""
+        runs = (*self.pictures, (position, tokens))
+        sizes = np.cumsum([len(run) for _, run in reversed(runs)])
+        return self._replace(pictures=runs[len(runs) - int(sizes.searchsorted(self.picture_capacity, "right")) :])
+
+    def picture_between(self, start: int, stop: int, token_bytes: int) -> bytes:
+        """What is still kept of the pictures' tokens at those positions."""
+        cuts = (run[max(start - at, 0) * token_bytes : max(stop - at, 0) * token_bytes] for at, run in self.pictures)
+        return b"".join(cuts)
 
     def indexed(self, write: Callable[[np.ndarray], bytes]) -> "Archive":
         """With the holograms that its whole pages lack."""

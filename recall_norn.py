@@ -3,8 +3,9 @@
 The cache itself never holds them, so it depends only on the conversation's own tokens.
 """
 
+from functools import partial
 from itertools import groupby
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -12,10 +13,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from .cache_norn import NornCache
-from .configuration_norn import MOST_ARCHIVE_TOKENS
+from .configuration_norn import MOST_ARCHIVE_TOKENS, NornConfig
 from .positions_norn import pad_left
 from .recall_archive import PAGE, PASSAGE, Archive
-from .recall_question import ABOUT_A_PICTURE, Question, find_question, wants_summary
+from .recall_pictures import Pointer, Shown, find_pictures, pointed_to
+from .recall_question import ABOUT_A_PICTURE, Question, find_question, wants_summary, words_of
 from .recall_search import Search, joined
 from .recall_transcript import Span, Transcript, Turn, skimmed_spans
 
@@ -28,54 +30,116 @@ class Source(TypedDict):
     start: int  # it is tokens [start, end) of the row, without padding
     end: int
     role: str | None  # of the turn that it stands in
+    picture: NotRequired[int]  # its number in the conversation, from 1, if this is one
 
 
 class Recollection(NamedTuple):
     ids: list[int]  # what the copy reads
     replaced: int  # of the prompt's last tokens: the opening of the reply, which `ids` end with instead
     sources: list[Source]
+    pictures: bytes = b""  # the tokens of its placeholders. With any, the copy forgets all else first
 
 
-def start_search(backbone: PreTrainedModel, archive: Archive) -> Search | None:
+def _question_of(backbone: PreTrainedModel, archive: Archive) -> tuple[Transcript, Question] | None:
     """None while the conversation fits the window, and when it does not end in something to answer."""
     config = backbone.config
     if backbone.holograms is None or archive.length <= config.sliding_window:
         return None
     transcript = Transcript(archive.ids(), backbone.spelling, config)
-    if (question := find_question(transcript, config.sliding_window)) is None:
-        return None
-    has_pictures = config.image_token_id is not None and config.image_token_id in transcript.ids
-    if has_pictures and ABOUT_A_PICTURE.search(transcript.string(*question.cue)):
-        return None
-    return Search(backbone, archive.indexed(backbone.write_holograms), transcript, question)
+    question = find_question(transcript, config.sliding_window)
+    return None if question is None else (transcript, question)
+
+
+def start_search(backbone: PreTrainedModel, archive: Archive) -> Search | None:
+    found = _question_of(backbone, archive)
+    return None if found is None else Search(backbone, archive.indexed(backbone.write_holograms), *found)
 
 
 def recall(backbone: PreTrainedModel, archive: Archive) -> Recollection | None:
-    """None also when nothing matches the question."""
-    if (search := start_search(backbone, archive)) is None:
+    """None when there is no question, or nothing matches it."""
+    if (found := _question_of(backbone, archive)) is None:
         return None
-    config, transcript, question = backbone.config, search.transcript, search.question
-    summarises = wants_summary(transcript.string(*question.cue))
-    wanted = _spread(search) if summarises else search.best_sentences()
-    if not wanted:
-        return None
+    config, (transcript, question) = backbone.config, found
+    pictures = find_pictures(transcript, config, backbone.vision.tokens_per_picture) if backbone.vision else []
+    cue, look_again = transcript.string(*question.cue), partial(_look_again, backbone, archive, *found)
+    if not (archive.picture_capacity and question.reply_opens_at):
+        if pictures and ABOUT_A_PICTURE.search(cue):
+            return None  # only the slots hold it
+        pictures = []
+    pointer = pointed_to(transcript, question, pictures) if pictures else None
+    if pointer and (pointer.is_sure or len(words_of(cue)) < 2):  # one word, such as "sign", stands in any long text
+        return look_again(pointer, pictures)
+    search, summarises = Search(backbone, archive.indexed(backbone.write_holograms), *found), wants_summary(cue)
+    if not (wanted := _spread(search) if summarises else search.best_sentences()):
+        return pointer and look_again(pointer, pictures)
+    best = wanted[0]
+    if not summarises and (captioned := [each for each in pictures if len(joined([each.caption, best])) == 1]):
+        return look_again(Pointer(captioned[-1:], False, question.asked.start), pictures, with_caption=True)
+    return _quote(search, wanted, asks=not summarises)
+
+
+def _quote(search: Search, wanted: list[Span], asks: bool) -> Recollection:
+    config, transcript, question = search.backbone.config, search.transcript, search.question
     # The best always comes. The others must leave room in the window for the question and some of its answer.
     room, spans = max(config.sliding_window * 3 // 4, LEAST_ROOM) - question.asked.size, wanted[:1]
     for span in wanted[1:]:
         if sum(each.size for each in joined([*spans, span])) <= room:
             spans.append(span)
     quoted = [(span, next(transcript.turns_before(span.start), None)) for span in joined(spans)]
-    sources = [
-        Source(
-            text=transcript.string(*span).strip(),
-            start=archive.first + span.start,
-            end=archive.first + span.stop,
-            role=turn.marker.role if turn else None,
-        )
-        for span, turn in quoted
-    ]
-    script = _script(transcript, question, quoted, config.recall_phrases, asks=not summarises)
+    sources = [_source(search.archive, transcript, span, transcript.string(*span).strip()) for span, _ in quoted]
+    script = _script(transcript, question, quoted, config.recall_phrases, asks)
     return Recollection(script, len(transcript) - (question.reply_opens_at or len(transcript)), sources)
+
+
+def _source(archive: Archive, transcript: Transcript, span: Span, text: str) -> Source:
+    role = next((turn.marker.role for turn in transcript.turns_before(span.start)), None)
+    return Source(text=text, start=archive.first + span.start, end=archive.first + span.stop, role=role)
+
+
+def _look_again(
+    backbone: PreTrainedModel,
+    archive: Archive,
+    transcript: Transcript,
+    question: Question,
+    pointer: Pointer,
+    pictures: list[Shown],
+    with_caption: bool = False,
+) -> Recollection | None:
+    """A conversation of its own: the system turn, the pictures and the question. A small model mixes pictures up."""
+    config, token_bytes = backbone.config, 2 * backbone.config.hidden_size
+    message = next((turn.start for turn in transcript.turns_before(question.asked.start)), 0)
+    if len(pictures) == 1 and max(message, len(transcript) - config.sliding_window) <= pictures[0].tokens.start:
+        return None  # it has only just been shown, and what was said before may bear on it
+
+    def tokens_of(picture: Shown) -> bytes:
+        kept = archive.picture_between(*(archive.first + edge for edge in picture.tokens), token_bytes)
+        is_whole = len(kept) == token_bytes * (transcript.ids[slice(*picture.tokens)] == config.image_token_id).sum()
+        return kept if is_whole else b""
+
+    kept, sources = {picture: tokens_of(picture) for picture in pointer.pictures}, []
+    for picture, tokens in kept.items():
+        text = f"picture {picture.number}" + ("" if tokens else ", which the archive no longer holds")
+        sources.append(_source(archive, transcript, picture.tokens, text))
+        sources[-1]["picture"] = picture.number
+    spans = [span for each in kept if kept[each] for span in (each.tokens, each.caption)[: 1 + with_caption]]
+    if not spans:  # the reply goes on as it would have, and its source says why it cannot be trusted
+        return Recollection(transcript.ids[-1:].tolist(), 1, sources)
+    # As much is said again as fits the window and holds no other picture, and at least the question.
+    latest_other = max((each.tokens.stop for each in pictures if not kept.get(each)), default=0)
+    starts = sorted(at for at in (pointer.since, message, question.asked.start) if at >= latest_other)
+    scripts = [joined([*spans, Span(start, len(transcript))]) for start in starts]
+    if not scripts:
+        return None
+    script = next((each for each in scripts if sum(span.size for span in each) < config.sliding_window), scripts[-1])
+    ids = [token for span in script for token in transcript.ids[slice(*span)].tolist()]
+    return Recollection(_opening(transcript, archive, config) + ids, 0, sources, b"".join(kept.values()))
+
+
+def _opening(transcript: Transcript, archive: Archive, config: NornConfig) -> list[int]:
+    """The conversation up to the first word that the user said, or else the template's own start."""
+    users = [turn for turn in transcript.turns_before(min(LEAST_ROOM, len(transcript))) if turn.marker.role == "user"]
+    ids = transcript.ids[: users[-1].start].tolist() if users and not archive.first else []
+    return ids if ids and config.image_token_id not in ids else [*(config.recall_phrases or {})["opening"]]
 
 
 def recall_rows(backbone: PreTrainedModel, cache: NornCache) -> list[Recollection | None]:
@@ -94,8 +158,15 @@ def reread(backbone: PreTrainedModel, cache: NornCache, recollections: list[Reco
     cache.blank_last([each.replaced if each else 0 for each in recollections])
     blank = [Archive(MOST_ARCHIVE_TOKENS)] * len(recollections)
     cache.archives = blank
+    inputs = {"input_ids": ids}
+    if any(afresh := [bool(each and each.pictures) for each in recollections]):
+        kept = torch.frombuffer(bytearray().join(each.pictures for each in recollections if each), dtype=torch.bfloat16)
+        embeds, is_new = backbone.embed_tokens(ids), torch.tensor(afresh, device=ids.device)[:, None]
+        placeholders = (ids == backbone.config.image_token_id) & is_new & mask.bool()
+        embeds = embeds.masked_scatter(placeholders[..., None].to(embeds.device), kept.to(embeds))
+        inputs = {"inputs_embeds": embeds, "position_ids": mask.cumsum(1) - is_new.long()}  # a 0 starts a document
     hidden = backbone(
-        ids, attention_mask=mask if len(ids) > 1 else None, cache=cache, return_dict=True
+        **inputs, attention_mask=mask if len(ids) > 1 else None, cache=cache, return_dict=True
     ).last_hidden_state
     cache.archives = blank
     return hidden[:, -1:]

@@ -74,13 +74,13 @@ def find_question(transcript: Transcript, window: int) -> Question | None:
         return None
     stop, earlier = reply.opens_at, []
     for turn in turns:
-        earlier.append((turn, _text_of(transcript, turn.start, stop)))
+        earlier.append((turn, transcript.last_text(turn.start, stop)))
         stop = turn.opens_at
         if sum(turn.marker.role == "user" for turn, _ in earlier) == 2:
             break
     else:
         if not earlier:  # the message began before the archive does
-            earlier.append((Turn(transcript.markers[0], 0, 0), _text_of(transcript, 0, stop)))
+            earlier.append((Turn(transcript.markers[0], 0, 0), transcript.last_text(0, stop)))
     asker = next((index for index, (turn, _) in enumerate(earlier) if turn.marker.role == "user"), None)
     if asker is None or (asker and len(transcript) - earlier[asker][1].stop < window):
         return None  # a tool's result follows the question, and both are in the window
@@ -93,12 +93,6 @@ def find_question(transcript: Transcript, window: int) -> Question | None:
     context = [Span(asked.start, cue.start), *before]
     is_explicit = _cue_among(transcript, [cue]) is not None
     return Question(asked, cue, is_explicit, [span for span in context if span.size > 0], reply.opens_at)
-
-
-def _text_of(transcript: Transcript, start: int, stop: int) -> Span:
-    """A turn's last stretch of plain text, before the tokens that close it."""
-    runs = (transcript.trimmed(*run) for run in reversed(transcript.runs(start, stop)))
-    return next((run for run in runs if run.size), Span(start, start))
 
 
 def _last_sentence(transcript: Transcript) -> Question | None:

@@ -118,6 +118,11 @@ class Transcript:
             spans.append(Span(max(before + 1, turn.start if turn else 0), after))
         return [span for span in spans if span.size > 0]
 
+    def last_text(self, start: int, stop: int) -> Span:
+        """A turn's last stretch of plain text, before the tokens that close it."""
+        runs = (self.trimmed(*run) for run in reversed(self.runs(start, stop)))
+        return next((run for run in runs if run.size), Span(start, start))
+
     def sentences(self, start: int, stop: int) -> list[Span]:
         """Sentences of prose, and lines of anything else. None holds a control token or only white space."""
         spans: list[Span] = []

@@ -80,7 +80,8 @@ def base_priority(config: NornConfig, tokens: Tokens) -> Tensor:
     """[B, 1, T], before a layer's scorer adds a lifetime."""
     positions = tokens.positions
     rank = positions * POSITION_RANGE
-    if tokens.pictured is not None:  # the scorers were not fitted on pictures
+    # The scorers were not fitted on pictures. A tiled one would take every slot, and is re-read instead.
+    if tokens.pictured is not None and not config.pixel_shuffle:
         rank = rank + tokens.pictured.to(rank) * (PICTURE_TURNOVERS * config.num_slots * POSITION_RANGE)
     if tokens.system is not None:
         rank = rank.masked_fill(tokens.system & (positions < config.num_sinks + config.num_slots // 2), PINNED)

@@ -1,14 +1,21 @@
-"""Turns pictures into tokens: transformers' SigLIP tower gives patch features, and a projector gives embeddings."""
+"""Turns pictures into tokens: a tower gives patch features, and a projector gives embeddings.
+
+They are transformers' SigLIP with Norn's own projector, or both parts of an Idefics3 or SmolVLM donor. Such a donor's
+processor cuts a picture into tiles, and here each tile counts as a picture.
+"""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import SiglipVisionConfig, SiglipVisionModel
+from transformers import Idefics3Config, SiglipVisionConfig, SiglipVisionModel
 
 from .configuration_norn import NornConfig
 
 MERGE = 2  # patches along each side of a merged token
 EVERY_PLACE = slice(None)
+CPU_PICTURES, GPU_PICTURES = 1, 32  # that pass through the tower together, so that its memory stays flat
 
 
 def tower_config(config: NornConfig) -> SiglipVisionConfig:
@@ -19,7 +26,21 @@ def tower_config(config: NornConfig) -> SiglipVisionConfig:
 def tokens_per_picture(config: NornConfig) -> int:
     tower = tower_config(config)
     side = tower.image_size // tower.patch_size
+    if config.pixel_shuffle:
+        return side**2 // config.pixel_shuffle**2
     return (-(-side // MERGE) if config.merge_patches else side) ** 2
+
+
+def as_pictures(pixel_values: Tensor, mask: Tensor | None) -> Tensor:
+    """Idefics3's processor gives [rows, tiles, channels, size, size], and pads a row with tiles of zeros."""
+    if pixel_values.ndim != 5:
+        return pixel_values
+    is_real = pixel_values.flatten(2).any(2)
+    if mask is not None and not mask[is_real.to(mask.device)].all():
+        raise ValueError(
+            "pixel_attention_mask hides part of a tile; Norn reads whole ones, as the processor makes them"
+        )
+    return pixel_values.flatten(0, 1) if is_real.all() else pixel_values[is_real]
 
 
 def merge_patches(patches: Tensor) -> Tensor:
@@ -52,12 +73,23 @@ class Projector(nn.Module):
         return self.linear_2(F.gelu(self.linear_1(rows) + self.place_bias[places]))
 
 
+def _own_parts(config: NornConfig) -> tuple[Any, Any]:
+    return SiglipVisionModel(tower_config(config)), Projector(config)
+
+
+def _donors_parts(config: NornConfig) -> tuple[Any, Any]:
+    from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
+
+    text = {"model_type": "llama", "hidden_size": config.hidden_size, "num_attention_heads": 1}
+    both = Idefics3Config(vision_config=config.vision_config, text_config=text, scale_factor=config.pixel_shuffle)
+    return Idefics3VisionTransformer(both.vision_config), Idefics3Connector(both)
+
+
 class NornVision(nn.Module):
     def __init__(self, config: NornConfig) -> None:
         super().__init__()
         self.image_token_id, self.tokens_per_picture = config.image_token_id, tokens_per_picture(config)
-        self.tower = SiglipVisionModel(tower_config(config))
-        self.projector = Projector(config)
+        self.tower, self.projector = _donors_parts(config) if config.pixel_shuffle else _own_parts(config)
 
     def patches(self, pixel_values: Tensor) -> Tensor:
         """[pictures, patches, tower width], from [pictures, channels, size, size]."""
@@ -65,16 +97,21 @@ class NornVision(nn.Module):
         expected = [config.num_channels, config.image_size, config.image_size]
         if list(pixel_values.shape[1:]) != expected:
             raise ValueError(f"pixel_values must be {['pictures', *expected]}, not {list(pixel_values.shape)}")
-        return self.tower(pixel_values.to(self.tower.device)).last_hidden_state
+        return self.tower(pixel_values.to(self.tower.device, self.tower.dtype)).last_hidden_state
 
     def forward(self, pixel_values: Tensor) -> Tensor:
         """[pictures, tokens a picture, hidden]."""
-        return self.projector(self.projector.group(self.patches(pixel_values)))
+        group = getattr(self.projector, "group", nn.Identity())
+        parts = pixel_values.split(CPU_PICTURES if self.tower.device.type == "cpu" else GPU_PICTURES)
+        return torch.cat([self.projector(group(self.patches(part))) for part in parts])
 
-    def place(self, embeds: Tensor, input_ids: Tensor, pixel_values: Tensor | None) -> Tensor:
+    def place(
+        self, embeds: Tensor, input_ids: Tensor, pixel_values: Tensor | None, mask: Tensor | None = None
+    ) -> Tensor:
         """Puts the pictures, in order, in place of the placeholders, row by row."""
         if pixel_values is None and (input_ids.shape[1] == 1 or torch.compiler.is_compiling()):
             return embeds  # a decoding step must not wait for a count
+        pixel_values = None if pixel_values is None else as_pictures(pixel_values, mask)
         placeholders = torch.as_tensor(input_ids == self.image_token_id, device=embeds.device)
         found, given = int(placeholders.sum()), 0 if pixel_values is None else len(pixel_values)
         # The placeholder is one of the donor's own tokens, so text may hold a stray one.

@@ -9,7 +9,7 @@ from .chat import duet
 from .chat.command import SeveralNames
 from .common.process import run_program
 from .lab import bench, eval, redraw
-from .lab.eval.vision import eval_vision
+from .lab.eval.vision import eval_pictures, eval_vision
 
 app = typer.Typer(
     help="Language models with a fixed-size state that still remember.",
@@ -32,6 +32,7 @@ app.add_typer(
     export := typer.Typer(help="Write a model's parts for other programs.", no_args_is_help=True), name="export"
 )
 train.app.command("projector")(vision.train_projector)
+eval.app.command("pictures")(eval_pictures)
 eval.app.command("vision")(eval_vision)
 export.command("mmproj")(vision.export_mmproj)
 

@@ -7,7 +7,13 @@ import numpy as np
 import tiny
 import torch
 from PIL import Image
-from transformers import SiglipImageProcessorPil
+from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
+    Idefics3ImageProcessorPil,
+    Idefics3Processor,
+    SiglipImageProcessorPil,
+)
 
 from norn.processing_norn import NornProcessor
 from norn.scripts.convert.vision import PLACEHOLDER, with_image_parts
@@ -77,3 +83,32 @@ def greedy(built, messages, count=8):
     inputs = encode(messages)
     written = built.generate(**inputs, max_new_tokens=count, do_sample=False)[0, inputs.input_ids.shape[1] :]
     return processor().decode(written)
+
+
+TILING_TEMPLATE = (
+    "<|im_start|>{% for message in messages %}{{ message.role | capitalize }}:"
+    "{% if message.content is string %} {{ message.content }}{% else %}{% for part in message.content %}"
+    "{% if part.type == 'image' %}<image>{% else %}{{ ' ' if loop.first }}{{ part.text }}{% endif %}{% endfor %}{% endif %}"
+    "<end_of_utterance>\n{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+
+
+def save_tiling_donor(folder, family="idefics3"):
+    """A picture is up to 2 x 2 tiles and a small copy, of 9 tokens each."""
+    tokenizer = tiny.tokenizer()
+    tags = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+    tokenizer.add_tokens([*tags, "<global-img>", "<fake_token_around_image>", "<image>", "<end_of_utterance>"], True)
+    tokenizer.eos_token, tokenizer.chat_template = "<end_of_utterance>", TILING_TEMPLATE
+    ends = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": 0}
+    text = {**tiny.BACKBONE, "model_type": "llama", "max_position_embeddings": 2048, **ends}
+    image = tokenizer.convert_tokens_to_ids("<image>")
+    config = AutoConfig.for_model(
+        family, vision_config=TOWER, text_config=text, scale_factor=2, image_token_id=image, pad_token_id=0
+    )
+    torch.manual_seed(0)
+    donor = AutoModelForImageTextToText.from_config(config).eval()
+    donor.generation_config.update(**ends, do_sample=False)
+    donor.save_pretrained(folder)
+    pixels = Idefics3ImageProcessorPil(size={"longest_edge": 48}, max_image_size={"longest_edge": 24})
+    Idefics3Processor(pixels, tokenizer, TOKENS, TILING_TEMPLATE).save_pretrained(folder)
+    return folder

@@ -4,7 +4,7 @@ import re
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -23,20 +23,14 @@ SamplingSeed = Annotated[int | None, typer.Option(help="Makes sampling repeatabl
 Think = Annotated[bool, typer.Option(help="Let a reasoning model think before it answers.")]
 
 
-def read_pictures(paths: list[Path] | None) -> list[tuple[Path, Any]]:
-    if not paths:
-        return []
-    from ...processing_norn import open_picture
-
-    return [(path, open_picture(path)) for path in paths]
-
-
 def chat(
     model: Annotated[
         str, typer.Argument(help="A Norn folder or Hub name, or the URL of a running norn serve.", show_default=False)
     ],
     files: Files = None,
-    images: Annotated[list[Path] | None, typer.Option("--image", help="Pictures to look at first.")] = None,
+    images: Annotated[
+        list[Path] | None, typer.Option("--image", help="Pictures, or folders of them, to look at first.")
+    ] = None,
     prompt: Annotated[str | None, typer.Option(help="Print the answer to this and exit.")] = None,
     state: Annotated[
         Path | None, typer.Option(help="Continue from this file, and keep the conversation in it.")
@@ -56,7 +50,7 @@ def chat(
     eight_bit: EightBit = False,
 ) -> None:
     """Chat with a model. Only the answers go to standard output."""
-    from .reading import read_documents, read_piped
+    from .reading import find_pictures, read_documents, read_piped
     from .remote import RemoteConversation
     from .session import Session
 
@@ -73,7 +67,7 @@ def chat(
         raise ValueError("--read-only needs a --state file that exists")
     settings = Settings(max_tokens=max_tokens, temperature=temperature, seed=seed, recall=recall, skim=skim)
 
-    def run(session: Session, pictures: list[tuple[Path, Any]]) -> None:
+    def run(session: Session, pictures: list[Path]) -> None:
         session.read(documents, pictures)
         if prompt is None:
             session.converse()
@@ -81,10 +75,7 @@ def chat(
             session.answer(prompt)
 
     if remote:
-        run(
-            Session(RemoteConversation(model, api_key, system, think), settings),
-            [(path, path) for path in images or []],
-        )
+        run(Session(RemoteConversation(model, api_key, system, think), settings), find_pictures(images))
         return
 
     from ...files_norn import locked
@@ -94,7 +85,7 @@ def chat(
         from ..engine.conversation import Conversation
         from .state import StateFile
 
-        processor, pictures = load_processor(model, required=bool(images)), read_pictures(images)
+        processor, pictures = load_processor(model, required=bool(images)), find_pictures(images)
         state_file = StateFile(state, read_only) if state else None
         weights = load_for_replies(model, device, dtype, four_bit, eight_bit)
         conversation = Conversation(weights, load_tokenizer(model), system, think, processor)

@@ -1,10 +1,14 @@
 """Reads the files and folders that a command was given, and says what it left out."""
 
+import re
 import sys
 from pathlib import Path
+from typing import Any
 
 from ..common.files import STANDARD_INPUT, Document, read_document
 from .terminal import note
+
+PICTURE = re.compile(r"(?i)[^.].*\.(png|jpe?g|webp|gif|bmp|tiff?|avif)")
 
 
 def read_documents(paths: list[Path] | None) -> list[Document]:
@@ -32,6 +36,23 @@ def read_piped(paths: list[Path] | None) -> list[Document]:
         return []
     document = _read_file(STANDARD_INPUT)
     return [document] if document.text.strip() else []
+
+
+def find_pictures(paths: list[Path] | None) -> list[Path]:
+    """A folder's are in the order of their names, in which page 10 follows page 9."""
+
+    def by_name(path: Path) -> list[Any]:
+        return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", path.name.lower()))]
+
+    pictures = []
+    for path in paths or []:
+        if not path.exists():
+            raise FileNotFoundError(f"there is no file {path}")
+        inside = [each for each in path.iterdir() if PICTURE.fullmatch(each.name)] if path.is_dir() else [path]
+        if not inside:
+            raise ValueError(f"{path} has no picture in it")
+        pictures += sorted(inside, key=by_name)
+    return pictures
 
 
 def _read_file(path: Path) -> Document:

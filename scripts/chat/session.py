@@ -33,11 +33,11 @@ class Session:
     def __init__(self, conversation: Dialogue, settings: Settings, save: Callable[[], None] | None = None) -> None:
         self.conversation, self.settings, self.save = conversation, settings, save
 
-    def read(self, documents: list[Document], pictures: list[tuple[Path, Any]]) -> None:
+    def read(self, documents: list[Document], pictures: list[Path]) -> None:
         """With a state, the documents are saved before any question: reading them is the costly part."""
-        before = self._unasked()
-        for path, picture in pictures:
-            if not self.conversation.attach_picture(picture):
+        before, titled = self._unasked(), len(pictures) > 1 or bool(self.conversation.picture_parts())
+        for path in pictures:
+            if not self.conversation.attach_picture(path, path.name if titled else None):
                 note(f"{path} has been seen already.")
         attach_documents(self.conversation, documents)
         if self.save and self._unasked() != before:

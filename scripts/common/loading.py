@@ -80,16 +80,25 @@ def load_tokenizer(name: str, alone: bool = False) -> PreTrainedTokenizerBase:
 
 
 def load_processor(name: str, required: bool = False) -> Any:
-    """A model's NornProcessor; None if it reads only text."""
-    if getattr(load_config(name), "vision_config", None) is None:
+    """A model's processor; None if it reads only text."""
+    if getattr(config := load_config(name), "vision_config", None) is None:
         if required:
             raise ValueError(f"{name} reads no pictures; `norn convert --vision` makes a model that does")
         return None
     import_module("PIL")  # so that a missing extra is named
-    from ...processing_norn import NornProcessor
+    from ...processing_norn import NornProcessor, NornTilingProcessor
 
-    pixels = transformers.SiglipImageProcessorPil.from_pretrained(name)
-    return NornProcessor.from_pretrained(name, image_processor=pixels, tokenizer=load_tokenizer(name))
+    kind, pixels = NornProcessor, transformers.SiglipImageProcessorPil
+    if config.pixel_shuffle:
+        kind, pixels = NornTilingProcessor, transformers.Idefics3ImageProcessorPil
+    return kind.from_pretrained(name, image_processor=pixels.from_pretrained(name), tokenizer=load_tokenizer(name))
+
+
+def load_projector_processor(name: str) -> Any:
+    """For the commands that work on a projector of Norn's own."""
+    if getattr(load_config(name), "pixel_shuffle", 0):
+        raise ValueError(f"{name} has its donor's projector, and this needs one from `norn convert --vision`")
+    return load_processor(name, required=True)
 
 
 def load_model(

@@ -10,6 +10,7 @@ from ...modeling_norn import NornForCausalLM
 from ...recall_archive import archive_bytes
 from .donor import DonorOutline
 from .sizing import CacheSizes, cache_bytes, make_config
+from .vision import own_vision_settings
 
 NF4_BYTES = 0.5 + 4 / 64  # a weight, with an fp32 scale for each 64
 COMPARED_AT = 2**16  # tokens
@@ -18,9 +19,11 @@ COMPARED_AT = 2**16  # tokens
 def check(name: str, sizes: CacheSizes) -> None:
     donor = DonorOutline(name)
     # The tokenizer decides how much spelling the model holds, which is no part of its state.
-    config = make_config(donor, sizes, {}, {"spelling_tokens": 1})
+    config = make_config(
+        donor, sizes, {}, {"spelling_tokens": 1}, own_vision_settings(donor) if donor.family.keeps_vision else {}
+    )
     in_bf16, in_nf4 = _weight_bytes(config)
-    archive = archive_bytes(config.archive_tokens)
+    archive = archive_bytes(config.archive_tokens) + config.archive_picture_bytes
     print(f"{name} converts: {donor.whole_config.model_type}, {donor.num_parameters:,} parameters")
     rows = {
         "Layers": _layers(config),

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from huggingface_hub import ModelCard
 from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 from yaml import YAMLError
 
@@ -49,6 +50,10 @@ class DonorOutline:
         self.config = getattr(whole, self.family.text_config) if self.family.text_config else whole
         if self.family.text_config:  # the head is the whole model's
             self.config.tie_word_embeddings = whole.tie_word_embeddings
+        if self.family.keeps_vision and self.config.model_type != "llama":
+            raise ValueError(
+                f"{name}'s language model is a {self.config.model_type}; with vision, Norn converts a llama"
+            )
         for field in self.family.refused:
             if getattr(self.config, field, None):
                 raise ValueError(f"{name} sets {field}, which Norn cannot reproduce")
@@ -137,6 +142,13 @@ class Donor(DonorOutline):
     def tensors(self, prefix: str) -> dict[str, Tensor]:
         return {name.removeprefix(prefix): self.tensor(name) for name in self.tensor_names if name.startswith(prefix)}
 
+    def left_out(self, prefix: str) -> dict[str, Tensor]:
+        """Tensors that are no part of the text model, by their stored names after `prefix`."""
+        files = (load_file(path) for path in self._files())
+        return {
+            name.removeprefix(prefix): each for file in files for name, each in file.items() if name.startswith(prefix)
+        }
+
     def _parts(self, name: str) -> dict[str, torch.Size]:
         """The stored tensors that make up one of the model's, with the shapes that they must have."""
         if name in self._stored or not (stacked := STACKED.fullmatch(name)):
@@ -145,13 +157,16 @@ class Donor(DonorOutline):
         shape = torch.Size([rows // len(kinds), columns])
         return {f"{stacked[1]}.{expert}.{kind}_proj.weight": shape for expert in range(experts) for kind in kinds}
 
-    def _list_tensors(self) -> tuple[dict[str, tuple[Path, str]], dict[str, torch.Size]]:
-        """Each one's file and its name there, and its shape."""
+    def _files(self) -> list[Path]:
         paths = [self.folder / "model.safetensors"]
         if not paths[0].exists() and (index := self.folder / "model.safetensors.index.json").exists():
             paths = sorted({self.folder / name for name in json.loads(index.read_bytes())["weight_map"].values()})
+        return paths
+
+    def _list_tensors(self) -> tuple[dict[str, tuple[Path, str]], dict[str, torch.Size]]:
+        """Each one's file and its name there, and its shape."""
         places, shapes = {}, {}
-        for path in paths:
+        for path in self._files():
             if not path.exists():
                 raise FileNotFoundError(f"{self.name} has no {path.name}")
             with safe_open(path, "pt") as file:

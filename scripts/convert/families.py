@@ -20,6 +20,7 @@ class Family(NamedTuple):
     text_config: str | None = None  # the field that holds it, in a multimodal config
     renamed: Mapping[str, str] = {}  # from a pattern in a stored tensor's name to the text model's
     left_out: tuple[str, ...] = ()  # patterns for the starts of the stored names that are no part of the text model
+    keeps_vision: bool = False  # its tower, projector and processor are Idefics3's
 
     def settings(self, config: Any) -> dict[str, Any]:
         """The NornConfig fields that make it compute what a donor of this text config does."""
@@ -93,6 +94,12 @@ QWEN3_5 = Family(
 QWEN3_5_MOE = QWEN3_5._replace(
     fields={**QWEN3_5.fields, "expert_layers": lambda config: list(range(config.num_hidden_layers))}
 )
+IDEFICS3 = Family(
+    text_config="text_config",
+    renamed={r"^model\.text_model\.": "model."},
+    left_out=(r"model\.(vision_model|connector)\.",),
+    keeps_vision=True,
+)
 FAMILIES = {
     "llama": Family(),
     "mistral": Family({"attention_bias": False, "mlp_bias": False}),
@@ -105,6 +112,8 @@ FAMILIES = {
     "qwen3_5_moe": _multimodal(QWEN3_5_MOE, r"model\.visual\."),
     "gemma3_text": GEMMA3,
     "gemma3": _multimodal(GEMMA3, r"(model\.)?(vision_tower|multi_modal_projector)\."),
+    "idefics3": IDEFICS3,
+    "smolvlm": IDEFICS3,
     "phi3": Family(
         {"fused_projections": True, "attention_bias": False, "mlp_bias": False, "rope_parameters": _with_rope_factor}
     ),

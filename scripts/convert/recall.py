@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from ..common.prompts import control_tokens, encode_chat, encode_text
+from ..common.prompts import control_tokens, encode_chat, encode_text, shared_length
 
 ARCHIVE_TOKENS = 2**20
 # What stands around recalled text. Without it a small model is far more likely to make its answer up.
@@ -42,9 +42,16 @@ def describe_vocabulary(tokenizer: PreTrainedTokenizerBase) -> Vocabulary:
         "spelling_tokens": len(spelled),
         "spelling_bytes": len(tensors["text"]),
         "turn_markers": _turn_markers(tokenizer, spelled, controls),
-        "recall_phrases": {name: encode_text(tokenizer, text) for name, text in PHRASES.items()},
+        "recall_phrases": {name: encode_text(tokenizer, text) for name, text in PHRASES.items()}
+        | {"opening": _opening(tokenizer)},
     }
     return Vocabulary(settings, {f"model.spelling.{name}": tensor for name, tensor in tensors.items()})
+
+
+def _opening(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """What the template puts before a user's first word."""
+    one, other = (encode_chat(tokenizer, [{"role": "user", "content": text}]) for text in TEXTS[:2])
+    return one[: shared_length(one, other)]
 
 
 def _spell_tokens(tokenizer: PreTrainedTokenizerBase) -> list[bytes]:
@@ -92,6 +99,8 @@ def _turn_markers(tokenizer: PreTrainedTokenizerBase, spelled: list[bytes], cont
     if not (user_opening and assistant_opening) or user_opening == assistant_opening:
         return []
     found = [("user", user_opening, user_closing), ("assistant", assistant_opening, assistant_closing)]
+    if not user_closing and len(controls.intersection(chat[0])) == 1:  # SmolVLM's first turn follows no other's end
+        found.append(("user", chat[0], []))
     if system := gaps(encoders[0], {"role": "system"}, user):
         starts = [place for place, token in enumerate(system[0]) if token == user_opening[0]]
         found += [("system", system[0][place:][: len(user_opening)], []) for place in starts[-1:]]

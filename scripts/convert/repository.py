@@ -33,8 +33,6 @@ def write_repository(
     vision: Vision | None,
 ) -> None:
     own = added.tensors | (vision.tensors if vision else {})
-    if vision:
-        config.update(vision.settings)
 
     def tensor(name: str) -> Tensor:  # the donor's are read a shard at a time
         return own[name] if name in own else donor.tensor(name)

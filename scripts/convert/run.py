@@ -12,7 +12,7 @@ from .fitting import FitOptions, fit
 from .recall import describe_vocabulary
 from .repository import write_repository
 from .sizing import CacheSizes, cache_bytes, make_config
-from .vision import VisionChoices, make_vision
+from .vision import VisionChoices, keep_vision, make_vision
 
 
 def run(
@@ -25,13 +25,18 @@ def run(
 ) -> None:
     if vision_choices and (donor.bare_config.layer_kinds or donor.bare_config.layers_without_rope):
         raise ValueError(f"--vision needs a donor whose layers all attend alike, and {donor.name}'s do not")
+    if vision_choices and donor.family.keeps_vision:
+        raise ValueError(f"{donor.name} has vision of its own, which is kept; leave --vision out")
     tokenizer = make_tokenizer(donor)
     generation, vocabulary = make_generation_config(donor, tokenizer), describe_vocabulary(tokenizer)
     given = AddedWeights.load(weights, donor) if isinstance(weights, Path) else None
     markers = system_markers(tokenizer) | vocabulary.settings
-    config = make_config(donor, sizes, given.notes["settings"] if given else {}, markers)
     vision = make_vision(vision_choices, donor, tokenizer) if vision_choices else None
     out = out.resolve()
+    vision = keep_vision(donor, tokenizer) if donor.family.keeps_vision else vision
+    config = make_config(
+        donor, sizes, given.notes["settings"] if given else {}, markers, vision.settings if vision else {}
+    )
     vision_bytes = sum(tensor.nbytes for tensor in vision.tensors.values()) if vision else 0
     _check_room(out, donor.num_parameters * donor.dtype.itemsize + vision_bytes)
 

@@ -11,8 +11,10 @@ from ...modeling_norn import MEMORIES, NornForCausalLM
 from ...recall_archive import PAGE, archive_bytes
 from .donor import DonorOutline
 from .recall import ARCHIVE_TOKENS, hologram_depth
+from .vision import ARCHIVED_PICTURES
 
 WINDOW, SLOTS, SINKS = 512, 512, 4
+BESIDE_A_PICTURE = 256  # tokens, at least
 SLOT_SPAN = 7680
 LAYERS_FOR_A_MEMORY = 16  # the memories stand in early layers: deeper ones close almost none of the gap
 MEMORY_SHARE = 0.1  # of one layer's share of the donor's parameters, at most
@@ -30,7 +32,7 @@ class CacheSizes(NamedTuple):
 
 
 def make_config(
-    donor: DonorOutline, sizes: CacheSizes, fitted_for: dict[str, Any], markers: dict[str, Any]
+    donor: DonorOutline, sizes: CacheSizes, fitted_for: dict[str, Any], markers: dict[str, Any], vision: dict[str, Any]
 ) -> NornConfig:
     """`fitted_for` are the settings that ready-made added weights came with; the user's sizes override them."""
     window, slots, sinks, budget, memory_type, archive_tokens = sizes
@@ -42,7 +44,7 @@ def make_config(
     # A memory makes up for what attention loses, which is nothing in a layer that stays as it is.
     memory_layers = bounded[1::2] if len(bounded) == layers else bounded
     defaults = {
-        "sliding_window": min(WINDOW, donor.reach // 2),
+        "sliding_window": min(_window_for(vision), donor.reach // 2),
         "num_slots": SLOTS,
         "num_sinks": SINKS,
         "slot_span": SLOT_SPAN,
@@ -52,6 +54,7 @@ def make_config(
         "memory_layers": memory_layers[: -(-layers // LAYERS_FOR_A_MEMORY)],
         "memory_fade_in": True,
         **_memory_size(donor, memory_type or NornConfig.memory_type),
+        **vision,
         **fitted_for,
     }
 
@@ -71,6 +74,8 @@ def make_config(
     if archive_tokens is None and defaults["archive_tokens"]:  # it gets up to half of the budget
         while archive_bytes(defaults["archive_tokens"]) > parse_bytes(budget) // 2:
             defaults["archive_tokens"] = defaults["archive_tokens"] // (2 * PAGE) * PAGE
+    while 4 * sized(1, 0).archive_picture_bytes > parse_bytes(budget):  # and its pictures up to a quarter
+        defaults["archive_picture_tokens"] //= 2
     smallest = cache_bytes(sized(1, 0))
     if not bounded:
         raise ValueError(f"--cache-budget has nothing to size: {donor.name} has no layer of full attention")
@@ -80,6 +85,12 @@ def make_config(
     if window < 1 or window > tokens:
         raise ValueError(f"--cache-budget {budget} is too small: it holds {max(tokens, 0)} tokens beside the sinks")
     return sized(window, tokens - window if slots is None else slots)
+
+
+def _window_for(vision: dict[str, Any]) -> int:
+    """It holds the largest picture, with room for the tags between its tiles, a question and an answer."""
+    picture = vision.get("archive_picture_tokens", 0) // ARCHIVED_PICTURES
+    return max(WINDOW, -(-picture // BESIDE_A_PICTURE) * BESIDE_A_PICTURE + BESIDE_A_PICTURE)
 
 
 def parse_bytes(text: str) -> int:

@@ -1,4 +1,4 @@
-"""Adds a SigLIP tower, a projector and a processor to a conversion."""
+"""Gives a conversion a tower, a projector and a processor: the donor's own, or SigLIP's tower and a new projector."""
 
 from importlib import import_module
 from pathlib import Path
@@ -10,12 +10,14 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ...configuration_norn import NornConfig
-from ...processing_norn import NornProcessor
-from ...vision_encoder import Projector, tokens_per_picture
-from .donor import Donor
+from ...processing_norn import NornProcessor, NornTilingProcessor, SeesAsAPerson
+from ...vision_encoder import NornVision, Projector, tokens_per_picture
+from .donor import Donor, DonorOutline
 from .projector_file import UNTRAINED, ProjectorFile
 
 PLACEHOLDER = "<|image_pad|>"
+ARCHIVED_PICTURES = 64  # of the largest size
+DONORS_PARTS = {"model.vision_model.": "model.vision.tower.", "model.connector.": "model.vision.projector."}
 TOWER_FIELDS = (
     "hidden_size intermediate_size num_hidden_layers num_attention_heads num_channels image_size patch_size "
     "hidden_act layer_norm_eps"
@@ -34,8 +36,45 @@ class Vision(NamedTuple):
     name: str
     settings: dict[str, Any]  # NornConfig fields
     tensors: dict[str, Tensor]
-    processor: NornProcessor
-    knows: str
+    processor: SeesAsAPerson
+    knows: str | None  # None where it is the donor's own
+
+
+def own_vision_settings(donor: DonorOutline) -> dict[str, Any]:
+    """The NornConfig fields of a donor whose vision is kept, but for those that its tokenizer decides."""
+    import_module("PIL")  # so that a missing extra is named
+    whole, pixels = (
+        donor.whole_config,
+        transformers.Idefics3ImageProcessorPil.from_pretrained(donor.base or donor.source),
+    )
+    tower = {field: getattr(whole.vision_config, field) for field in TOWER_FIELDS.split()}
+    side = -(-pixels.size.longest_edge // tower["image_size"]) if pixels.do_image_splitting else 1
+    tokens = (side**2 + (side > 1)) * (tower["image_size"] // tower["patch_size"]) ** 2 // whole.scale_factor**2
+    return {
+        "vision_config": tower,
+        "image_token_id": whole.image_token_id,
+        "pixel_shuffle": whole.scale_factor,
+        "archive_picture_tokens": ARCHIVED_PICTURES * tokens,
+    }
+
+
+def keep_vision(donor: Donor, tokenizer: PreTrainedTokenizerBase) -> Vision:
+    """SmolVLM's processor differs from Idefics3's only for video, which is left out."""
+    settings, pixels = own_vision_settings(donor), transformers.Idefics3ImageProcessorPil.from_pretrained(donor.folder)
+    config = NornConfig(**donor.settings, **settings, sliding_window=1)
+    processor = NornTilingProcessor(pixels, tokenizer, tokens_per_picture(config), tokenizer.chat_template)
+    if processor.image_token_id != config.image_token_id:
+        raise ValueError(f"{donor.name}'s config and tokenizer give different ids for {processor.image_token}")
+    tensors = {
+        ours + name: each for theirs, ours in DONORS_PARTS.items() for name, each in donor.left_out(theirs).items()
+    }
+    with torch.device("meta"):
+        needed = NornVision(config).state_dict(prefix="model.vision.")
+    for name in sorted(needed.keys() ^ tensors.keys()) or [
+        name for name in needed if needed[name].shape != tensors[name].shape
+    ]:
+        raise ValueError(f"{donor.name}'s vision weights and its config disagree on {name}")
+    return Vision(donor.name, settings | {"last_tile_id": processor.global_image_token_id}, tensors, processor, None)
 
 
 def make_vision(choices: VisionChoices, donor: Donor, tokenizer: PreTrainedTokenizerBase) -> Vision:
@@ -55,6 +94,7 @@ def make_vision(choices: VisionChoices, donor: Donor, tokenizer: PreTrainedToken
         trained = ProjectorFile.load(choices.projector, donor.tensor("model.embed_tokens.weight"), tower)
         settings |= trained.notes["settings"]
     config = NornConfig(**donor.settings, **settings, sliding_window=1)
+    settings["archive_picture_tokens"] = ARCHIVED_PICTURES * tokens_per_picture(config)
     torch.manual_seed(choices.seed)
     parts = {"tower": tower.state_dict(), "projector": trained.tensors if trained else Projector(config).state_dict()}
     tensors = {

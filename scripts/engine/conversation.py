@@ -11,12 +11,12 @@ from transformers import PreTrainedTokenizerBase
 from ...cache_norn import NornCache
 from ...identity_norn import origin_of
 from ...modeling_norn import NornForCausalLM
-from ...processing_norn import NornProcessor
+from ...processing_norn import SeesAsAPerson
 from ..common.files import Document
 from ..common.prompts import Message, shared_length
 from .dialogue import Attachment, Dialogue
 from .events import Done, Event, Settings
-from .pictures import Prompt, encode_prompt, image_part
+from .pictures import Prompt, encode_prompt, image_part, parts_of
 from .scheduler import Engine
 from .snapshots import Snapshot
 from .sources import locate_sources, message_text
@@ -31,7 +31,7 @@ class Conversation(Dialogue):
         tokenizer: PreTrainedTokenizerBase,
         system: str | None = None,
         think: bool = True,
-        processor: NornProcessor | None = None,
+        processor: SeesAsAPerson | None = None,
     ) -> None:
         super().__init__(system, think)
         self.engine, self.processor = Engine(model, tokenizer), processor
@@ -87,7 +87,7 @@ class Conversation(Dialogue):
                 self.messages, self.attached, self.date = messages, attached, day
                 self.pictures = record.get("pictures", [])
                 # Before format 3 a state did not list its documents, so each message may be some, with no name.
-                texts = [*map(message_text, messages), attached]
+                texts = [*(message_text({"content": parts_of(each)[-1:]}) for each in messages), attached]
                 unnamed = [("", 1, message, 0, len(text)) for message, text in enumerate(texts)]
                 self.documents = [_attachment(texts, *fields) for fields in record.get("documents", unnamed)]
                 self.engine.snapshots.add(Snapshot(length, digest, cache))

@@ -34,7 +34,7 @@ class Dialogue(ABC):
         self.messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
         self.attached = ""  # documents that will open the next user message
         self.documents: list[Attachment] = []
-        self.pictures: list[dict[str, Any]] = []  # image parts, which will stand before them
+        self.pictures: list[dict[str, Any]] = []  # image parts and their titles, which will stand before them
         self.outcome = Outcome()  # of the latest reply
 
     @abstractmethod
@@ -65,13 +65,17 @@ class Dialogue(ABC):
         self.attached = "".join(pieces)
         return held
 
-    def attach_picture(self, picture: Any) -> bool:
+    def attach_picture(self, picture: Any, title: str | None = None) -> bool:
         """False, and nothing changes, if the conversation holds this picture already."""
         part = self.picture_part(picture)
-        earlier = (each["content"] for each in self.messages if isinstance(each["content"], list))
-        if is_new := not any(part in parts for parts in (self.pictures, *earlier)):
-            self.pictures = [*self.pictures, part]
+        if is_new := part not in self.picture_parts():
+            self.pictures = [*self.pictures, *([{"type": "text", "text": f"File: {title}\n"}] if title else []), part]
         return is_new
+
+    def picture_parts(self) -> list[dict[str, Any]]:
+        """Those of all messages, and their titles."""
+        contents = (each["content"] for each in self.messages if isinstance(each["content"], list))
+        return [part for parts in contents for part in parts[:-1]] + self.pictures
 
     def detach(self) -> None:
         """Forgets the documents and pictures that no question has followed yet."""
@@ -93,12 +97,20 @@ class Dialogue(ABC):
 
     def _citations(self, source: dict[str, Any]) -> list[Citation]:
         """One for each file, page or sheet that the source runs through."""
+        if "picture" in source:
+            parts = [{"type": "image"}, *self.picture_parts()]
+            before = [one for one, other in pairwise(parts) if other["type"] != "text"][source["picture"] - 1]
+            return [Citation(before.get("text", "a picture").removeprefix("File: ").strip(), source["text"])]
         if source.get("message") is None:
             return [Citation("the prompt", source["text"])]
-        citations = []
+        content = self._followed_by("")[source["message"]]["content"]
+        titles, citations = (
+            0 if isinstance(content, str) else sum(len(part.get("text", "")) for part in content[:-1]),
+            [],
+        )
         for document, message, offset in self.documents:
             if document.name and message == source["message"]:
-                start = source["offset"] - offset
+                start = source["offset"] - titles - offset
                 first, last = max(start, 0), min(start + len(source["text"]), len(document.text))
                 cuts = [first, *(cut for cut, _ in document.labels if first < cut < last), last]
                 citations += [

@@ -43,7 +43,7 @@ class Job:
         if not prompt.ids:
             raise ValueError("the prompt is empty")
         if (vision := engine.model.get_decoder().vision) is not None:  # now, or it would fail the whole batch
-            vision.check_count(prompt.ids.count(vision.image_token_id), len(prompt.pictures))
+            vision.check_count(prompt.ids.count(vision.image_token_id), sum(each.tiles for each in prompt.pictures))
         prompt = engine.with_skimming(prompt, settings)
         self.prompt, self.key, self.settings, self.emit = prompt, prompt.key(), settings, emit
         self.reply = Reply(engine.tokenizer, prompt.ids, settings, engine.end_tokens)
@@ -250,7 +250,7 @@ class Engine:
     ) -> Tensor:
         """Each row's next logits, in fp32 on the CPU."""
         ids = torch.tensor(tokens, device=self.model.device)
-        pixel_values = torch.stack(pictures) if pictures else None
+        pixel_values = torch.cat(pictures) if pictures else None
         if any(job.settings.reports_surprise for job in jobs):
             outputs = trace_memory(self.model, ids, cache=cache, pixel_values=pixel_values)
             for job, surprise in zip(jobs, outputs.surprise.tolist(), strict=True):

@@ -22,12 +22,14 @@ def message_text(message: Message) -> str:
 
 
 def locate_sources(model: NornForCausalLM, done: Done, texts: Sequence[str]) -> list[Place | None]:
-    """None for a source that the chat template wrote itself. A repeated sentence is told from its twins by counting."""
+    """None for a picture, and for what the chat template wrote. A sentence is told from its twins by counting."""
     if not done.sources:
         return []
     spelled, offsets, _ = model.get_decoder().spelling(as_array(done.prompt))
     return [
-        _find(source["text"], spelled.count(source["text"].encode(), 0, offsets[source["start"]]), texts)
+        None
+        if "picture" in source
+        else _find(source["text"], spelled.count(source["text"].encode(), 0, offsets[source["start"]]), texts)
         or _find(source["text"], 0, [unicodedata.normalize("NFC", text) for text in texts])  # as some tokenizers do
         for source in done.sources
     ]

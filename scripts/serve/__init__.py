@@ -26,7 +26,7 @@ class Limits:
     max_prompt_tokens: int = 1_000_000
     max_body_mb: float = 8
     snapshot_mb: float = 1000
-    max_pictures: int = 32
+    max_pictures: int = 64
     max_reply_tokens: int = 32_768
     max_wait_seconds: float = 600
     timeout_seconds: float = 30

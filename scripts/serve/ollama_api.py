@@ -13,7 +13,7 @@ from pydantic import BeforeValidator
 from transformers import PreTrainedTokenizerBase
 
 from ...contents_norn import public_donor
-from ...processing_norn import NornProcessor
+from ...processing_norn import SeesAsAPerson
 from ..engine.events import DEFAULT_MAX_TOKENS, Content, Done, Part, Progress, Reasoning, Settings, ToolCall, text_of
 from ..engine.grammar import ANY_OBJECT
 from ..engine.pictures import Prompt
@@ -109,7 +109,7 @@ class GenerateBody(OllamaBody):
         system = [Message.model_validate({"role": "system", "content": self.system})] if self.system else []
         return [*system, Message.model_validate({"role": "user", "content": self.prompt, "images": self.images})]
 
-    def encode(self, tokenizer: PreTrainedTokenizerBase, processor: NornProcessor | None, limit: int) -> Prompt:
+    def encode(self, tokenizer: PreTrainedTokenizerBase, processor: SeesAsAPerson | None, limit: int) -> Prompt:
         if self.raw and self.images:
             raise ApiError(400, "a raw prompt cannot have pictures", "images")
         return encode_raw(tokenizer, self.prompt, limit) if self.raw else super().encode(tokenizer, processor, limit)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 from transformers import PreTrainedTokenizerBase
 
-from ...processing_norn import NornProcessor
+from ...processing_norn import SeesAsAPerson
 from ..engine.events import DEFAULT_MAX_TOKENS, Settings
 from ..engine.grammar import ANY_OBJECT
 from ..engine.pictures import Prompt
@@ -181,7 +181,7 @@ class CompletionBody(ChoicesBody):
                 return [self.model_copy(update={"prompt": prompt}) for prompt in self.prompt]
         return [self]
 
-    def encode(self, tokenizer: PreTrainedTokenizerBase, processor: NornProcessor | None, limit: int) -> Prompt:
+    def encode(self, tokenizer: PreTrainedTokenizerBase, processor: SeesAsAPerson | None, limit: int) -> Prompt:
         vocabulary = range(len(tokenizer))
         match self.prompt:
             case str(text):

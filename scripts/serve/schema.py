@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 from pydantic import AfterValidator, BeforeValidator, Field
 from transformers import PreTrainedTokenizerBase
 
-from ...processing_norn import NornProcessor
+from ...processing_norn import SeesAsAPerson
 from ..common.prompts import encode_in_windows
 from ..engine.events import Settings
 from ..engine.pictures import Prompt, encode_prompt
@@ -98,7 +98,7 @@ class GenerationBody(Schema):
     def choices_per_prompt(self) -> int:
         return 1
 
-    def encode(self, tokenizer: PreTrainedTokenizerBase, processor: NornProcessor | None, limit: int) -> Prompt:
+    def encode(self, tokenizer: PreTrainedTokenizerBase, processor: SeesAsAPerson | None, limit: int) -> Prompt:
         messages, settings = [message.for_template() for message in self.conversation()], self.settings()
         options = {"enable_thinking": self.effort() != "none", "continue_final_message": settings.continues}
         return encode_prompt(tokenizer, processor, messages, settings.tools, token_limit=limit, **options)

@@ -15,7 +15,7 @@ from llguidance.hf import from_tokenizer
 from transformers import PreTrainedTokenizerBase
 
 from ...modeling_norn import NornForCausalLM
-from ...processing_norn import NornProcessor
+from ...processing_norn import SeesAsAPerson
 from ..common.prompts import TooManyTokensError
 from ..engine.events import Done, Event, Settings
 from ..engine.grammar import Grammar, answer_matcher, call_matcher
@@ -46,7 +46,7 @@ class Service:
         tokenizer: PreTrainedTokenizerBase,
         name: str,
         limits: Limits,
-        processor: NornProcessor | None = None,
+        processor: SeesAsAPerson | None = None,
     ) -> None:
         self.processor = processor
         self.model, self.tokenizer, self.name, self.limits = model, tokenizer, name, limits

@@ -15,7 +15,6 @@ from ...positions_norn import pad_left
 from ...processing_norn import NornProcessor
 from ..common.data import read_documents
 from ..common.prompts import IMAGE, Message, encode_chat, encode_text, end_tokens, shared_length, text_part
-from ..engine.pictures import expand_placeholders
 from .alignment import Alignment
 from .examples import WORDINGS, Example
 from .tree import Branch, Filler, answer_logits, as_filler, grow
@@ -141,3 +140,16 @@ def _user(*parts: dict[str, str]) -> Message:
 
 def _assistant(text: str) -> Message:
     return {"role": "assistant", "content": text}
+
+
+def expand_placeholders(ids: list[int], processor: NornProcessor) -> tuple[list[int], list[int]]:
+    """Repeats each placeholder for all of its picture's tokens. Also returns where each picture starts."""
+    expanded: list[int] = []
+    starts = []
+    for token in ids:
+        if token == processor.image_token_id:
+            starts.append(len(expanded))
+            expanded += [token] * processor.tokens_per_picture
+        else:
+            expanded.append(token)
+    return expanded, starts

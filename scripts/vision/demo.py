@@ -1,4 +1,4 @@
-"""Describes a picture: the one given, or a freshly drawn scene, in which it also finds the shape."""
+"""Describes a picture: the one given, or a freshly drawn scene, in which Norn's own projector also finds the shape."""
 
 import random
 from pathlib import Path
@@ -16,7 +16,11 @@ from ..engine.events import Done, Settings
 from .boxes import draw_boxes, parse_boxes
 from .scenes import draw_scenes
 
-QUESTIONS = {"named": "What is in this picture?", "box": "Give the bounding box of the shape."}
+QUESTIONS = {
+    "described": "Describe this picture in one sentence.",
+    "named": "What is in this picture?",
+    "box": "Give the bounding box of the shape.",
+}
 DRAWN = Path("runs/demo-vision.png")
 
 
@@ -38,14 +42,15 @@ def demo(
     def ask(measure: str) -> str:
         conversation.messages = []  # each question is asked afresh
         conversation.attach_picture(seen)
-        *_, done = conversation.ask(QUESTIONS[measure], Settings(max_tokens=32, temperature=0))
+        *_, done = conversation.ask(QUESTIONS[measure], Settings(max_tokens=64, temperature=0))
         assert isinstance(done, Done)
         print(f"\n{QUESTIONS[measure]}\n  {done.content}")
         return done.content
 
     print(f"Looking at {picture or f'a fresh scene: {scene.colour} {scene.shape}, {scene.side}, at {scene.box}'}")
-    ask("named")
-    if picture is None:
+    has_own_projector = not conversation.engine.model.config.pixel_shuffle  # which was trained on these questions
+    ask("named" if has_own_projector else "described")
+    if picture is None and has_own_projector:
         boxes = parse_boxes(ask("box"))
         DRAWN.parent.mkdir(exist_ok=True)
         with staged_file(DRAWN) as partial:

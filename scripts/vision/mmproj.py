@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...files_norn import staged_file
 from ...vision_encoder import MERGE
-from ..common.loading import load_processor, load_stored
+from ..common.loading import load_projector_processor, load_stored
 
 IN_A_LAYER = {
     "layer_norm1": "ln1",
@@ -29,7 +29,7 @@ IN_A_LAYER = {
 
 
 def export(name: str, out: Path) -> None:
-    pixels = load_processor(name, required=True).image_processor
+    pixels = load_projector_processor(name).image_processor
     model = load_stored(name).requires_grad_(False)
     vision, merge = model.model.vision, MERGE if model.config.merge_patches else 1
     tower = vision.tower.config

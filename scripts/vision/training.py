@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ...contents_norn import CARD
 from ...processing_norn import NornProcessor
-from ..common.loading import load_config, load_norn, load_processor, load_stored
+from ..common.loading import load_config, load_norn, load_projector_processor, load_stored
 from ..convert.projector_file import ON_THE_CARD, ProjectorFile
 from ..train.run import TrainingRun
 from .alignment import Alignment, StandardisedProjector
@@ -27,7 +27,7 @@ class ProjectorPlan(NamedTuple):
 
 
 def run(name: str, job: TrainingRun, plan: ProjectorPlan, save_weights: Path | None, four_bit: bool) -> None:
-    processor, config, recipe = load_processor(name, required=True), load_config(name), job.recipe
+    processor, config, recipe = load_projector_processor(name), load_config(name), job.recipe
     if config.memory_layers and not config.memory_fade_in:
         raise ValueError(f"{name} uses its memory inside the window, which this command leaves out; use Trainer")
     if config.early_exit or config.depth_buffer:

@@ -3,7 +3,7 @@
 import { parseFile } from "./server.js";
 
 const MOST_FILES = 1000;
-const PICTURE_SIDE = 1024; // pixels; no encoder sees more, and a photo would fill the request
+const PICTURE_SIDE = 2048; // pixels; no encoder sees more, and a photo would fill the request
 
 /** `{file, name}` for each file among a drop's entries and in its folders, less the hidden ones there. */
 export async function filesIn(entries, found = []) {

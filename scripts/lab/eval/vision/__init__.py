@@ -1,11 +1,11 @@
-"""`norn eval vision`."""
+"""`norn eval vision`, for a projector of Norn's own, and `norn eval pictures`, for a donor that had vision."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ....common.arguments import Device, Dtype, FourBit, Json, Model, Seed
+from ....common.arguments import Device, Dtype, FourBit, Json, Model, Seed, numbers
 from ..choices import ModelSource
 
 
@@ -42,3 +42,23 @@ def eval_vision(
         far=far, distance=distance, text=text or [], text_model=text_model, peer=peer, ablate=ablate, sample=sample
     )
     run(ModelSource(model, None, device, dtype, four_bit), Exam(data, scenes, seed), controls, json)
+
+
+def eval_pictures(
+    model: Model,
+    photos: Annotated[Path, typer.Option(exists=True, file_okay=False, help="A folder of class folders.")],
+    text: Annotated[Path, typer.Option(help="A long text, to stand between a picture and its question.")],
+    questions: Annotated[str, typer.Option(help="SQuAD records, to ask about something else.")],
+    pictures: Annotated[int, typer.Option(min=4, help="A quarter each of signs, receipts, charts and photos.")] = 40,
+    far: Annotated[int, typer.Option(min=1, help="Of those, how many are also asked about later, and in pairs.")] = 12,
+    distances: Annotated[str, typer.Option(help="Tokens between.")] = "4000,32000",
+    seed: Seed = 0,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    json: Json = None,
+) -> None:
+    """Pictures beside the donor: at once, after a long text, among many, and in pairs. Run it again to resume."""
+    lengths = numbers("--distances", distances)
+    from .remembering import Material, run
+
+    run(model, Material(photos, text, questions, pictures, far, lengths, seed), device, dtype, json)

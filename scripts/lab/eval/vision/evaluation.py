@@ -15,10 +15,10 @@ from .....modeling_norn import NornForCausalLM
 from .....processing_norn import NornProcessor
 from .....vision_encoder import Projector
 from ....common.jobs import digest
-from ....common.loading import load_norn, load_processor
+from ....common.loading import load_norn, load_projector_processor
 from ....common.prompts import IMAGE, encode_chat, encode_text, shared_length, text_part
-from ....engine.pictures import expand_placeholders
 from ....vision.alignment import Alignment, StandardisedProjector
+from ....vision.answering import expand_placeholders
 from ....vision.examples import read_class_folders
 from ....vision.features import Features
 from ...provenance import files_digest
@@ -53,7 +53,7 @@ class VisionControls(NamedTuple):
 
 def run(source: ModelSource, exam: Exam, controls: VisionControls, path: Path | None) -> None:
     how = source.device, source.dtype, source.four_bit
-    processor = load_processor(source.model, required=True)
+    processor = load_projector_processor(source.model)
     model = load_norn(source.model, *how).requires_grad_(False)
     cases = exam.photos + exam.scenes
     features = Features(model.model.vision, processor, [case.example for case in cases])
