@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: weights gpu gpu-rehearsal demo demo-vision test lint types browser
+.PHONY: weights vision-weights gpu gpu-rehearsal demo demo-vision test lint types browser
 
 demo: .venv/core models/norn-135m
 	$(BIN)/python -m norn.scripts.chat.demo models/norn-135m
@@ -19,7 +19,7 @@ models/norn-135m-vision: $(wildcard *.py weights/*) | .venv/vision
 	$(BIN)/norn convert HuggingFaceTB/SmolLM2-135M-Instruct $@ --weights weights/norn-135m.safetensors \
 		--vision google/siglip-base-patch16-224 --projector weights/norn-135m-vision.safetensors --overwrite
 
-test: lint types browser models/norn-135m models/norn-135m-vision
+test: lint types browser models/norn-135m models/norn-135m-vision models/norn-smolvlm
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests -n 2 --dist loadfile
 
 # The kernels' tests, then the speed tables. It needs an NVIDIA GPU; `make gpu-rehearsal` runs each line on a CPU.
@@ -79,3 +79,7 @@ types: .venv/dev
 weights: .venv/core
 	$(BIN)/norn convert HuggingFaceTB/SmolLM2-135M-Instruct models/norn-135m --overwrite \
 		$(addprefix --text ,$(TEXT)) --calibration-tokens 131072 --save-weights weights/norn-135m.safetensors
+
+vision-weights: .venv/vision
+	$(BIN)/norn convert HuggingFaceTB/SmolVLM-256M-Instruct models/norn-smolvlm --overwrite \
+		$(addprefix --text ,$(TEXT)) --calibration-tokens 36864 --save-weights weights/norn-smolvlm.safetensors

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
+import tiny_vision
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -17,12 +18,17 @@ from norn.configuration_norn import FORMAT_VERSION
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SMALL = {"hidden_size": 16, "head_dim": 8, "intermediate_size": 16, "initializer_range": 0.3, "memory_head_dim": 8}
-KINDS = {
-    "archive": {"archive_tokens": 1024, "slot_remarks": False, "slot_shares": [1, 2]},
+PICTURES = {"vision_config": tiny_vision.TOWER, "image_token_id": 259, "pixel_shuffle": 2, "archive_picture_tokens": 20}
+KINDS = {  # of the latest version
+    "pictures": lambda: tiny.recalling(**SMALL, **PICTURES, archive_tokens=1024, name_or_path="pictures"),
+    "recurrent": lambda: tiny.like("qwen3_5_moe_text", name_or_path="recurrent"),
+    "local": lambda: tiny.like("gemma3_text", name_or_path="local"),
 }
 
 
-@pytest.mark.parametrize("name", ["v1", "v2/hrr-delta", "v2/verace", "v3/archive"])
+@pytest.mark.parametrize(
+    "name", ["v1", "v2/hrr-delta", "v2/verace", "v3/archive", "v4/pictures", "v4/recurrent", "v4/local"]
+)
 @torch.no_grad()
 def test_the_folder_and_the_state_give_their_recorded_logits(name):
     folder = FIXTURES / name
@@ -31,7 +37,10 @@ def test_the_folder_and_the_state_give_their_recorded_logits(name):
     read = ids.shape[1] - 10
     assert (model.config.format_version, cache.get_seq_length()) == (int(name[1]), read)
     assert tiny.relative_error(model(ids[:, read:], cache=cache).logits, recorded["logits"]) < 1e-4
-    assert tiny.relative_error(model(ids).logits[:, read:], recorded["logits"]) < 1e-4
+    assert (
+        tiny.relative_error(model(ids, pixel_values=recorded.get("pixel_values")).logits[:, read:], recorded["logits"])
+        < 1e-4
+    )
 
 
 @torch.no_grad()
@@ -43,6 +52,15 @@ def test_a_recorded_archive_has_the_tokens_and_holograms_that_are_written_today(
     assert recorded[:5] == fresh[:5]
     bits = [np.unpackbits(np.frombuffer(b"".join(archive.holograms), np.uint8)) for archive in (recorded, fresh)]
     assert len(bits[0]) == 8 * 8192 and (bits[0] == bits[1]).mean() > 0.999
+
+
+@torch.no_grad()
+def test_a_recorded_archive_holds_its_picture():
+    folder = FIXTURES / "v4/pictures"
+    model, recorded = NornForCausalLM.from_pretrained(folder / "model"), load_file(folder / "expected.safetensors")
+    kept = NornCache.load(folder / "state.safetensors").archives[0].picture_between(5, 14, 2 * SMALL["hidden_size"])
+    expected = model.model.vision(recorded["pixel_values"]).flatten()
+    assert tiny.relative_error(torch.frombuffer(bytearray(kept), dtype=torch.bfloat16).float(), expected) < 1e-2
 
 
 @pytest.mark.parametrize("name", ["v1", "v2/hrr-delta"])
@@ -64,12 +82,15 @@ def test_an_old_folder_is_saved_under_the_version_that_it_needs(fields, version,
 def write_fixture(kind):
     folder = FIXTURES / f"v{FORMAT_VERSION}" / kind
     folder.mkdir(parents=True)
-    model, ids = tiny.recalling(**SMALL, **KINDS[kind], name_or_path=kind), tiny.ids(600)
+    model, ids, pictures = KINDS[kind](), tiny.ids(100), {}
+    if model.model.vision is not None:
+        ids[:, 5:14], pictures = model.config.image_token_id, {"pixel_values": torch.randn(1, 3, 24, 24)}
     model.save_pretrained(folder / "model")
     for code in folder.glob("model/*.py"):  # it is today's code that must read the files
         code.unlink()
-    model(ids[:, :-10], cache=NornCache()).cache.save(folder / "state.safetensors")
-    save_file({"ids": ids, "logits": model(ids).logits[:, -10:].contiguous()}, folder / "expected.safetensors")
+    model(ids[:, :-10], **pictures, cache=NornCache()).cache.save(folder / "state.safetensors")
+    logits = model(ids, **pictures).logits[:, -10:].contiguous()
+    save_file({"ids": ids, "logits": logits, **pictures}, folder / "expected.safetensors")
 
 
 if __name__ == "__main__":
