@@ -17,7 +17,7 @@ EXTRAS = {
     "datasets": "train",
     "fastapi": "serve",
     "fla": "bench",
-    "gguf": "vision",
+    "gguf": "gguf",
     "joblib": "bench",
     "lm_eval": "eval",
     "matplotlib": "eval",

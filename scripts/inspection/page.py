@@ -71,7 +71,7 @@ def read(model: NornForCausalLM, tokenizer: PreTrainedTokenizerBase, text: str, 
             bar.advance(task, chunk.numel())
     surprise, strength = torch.cat(traces, 1).cpu().numpy() if traces else (None, None)
     kept = torch.zeros(len(ids))
-    if config.sliding_window:
+    if config.sliding_window and config.full_layers:
         heads = [head for layer in range(config.num_hidden_layers) for head in cache.kept_positions(layer)[0].cpu()]
         held = torch.cat(heads)
         kept = held[held >= 0].bincount(minlength=len(ids)) / len(heads)

@@ -22,7 +22,8 @@ WINDOW_SINKS = 4
 def token_bytes(model: PreTrainedModel) -> int:
     """What one token adds to a cache that keeps everything."""
     config = model.config
-    return 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
+    layers = len(getattr(config, "full_layers", range(config.num_hidden_layers)))
+    return 2 * layers * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
 
 
 class Arms:
@@ -37,9 +38,9 @@ class Arms:
         self.device, self.dtype = norn.device, str(norn.dtype).removeprefix("torch.")
         self.donor = source.donor or self.config.donor
 
-        if not self.config.sliding_window:
+        if not (self.config.sliding_window and self.config.full_layers):
             raise ValueError(
-                f"{source.model} has sliding_window=0, so it has no window of equal bytes to be set beside"
+                f"{source.model} has sliding_window=0 or no full attention, so no window of equal bytes to set beside"
             )
         absent = set()  # controls for a part that this model does not have
         absent |= set() if self.config.num_slots else {"other-slots", "no-slots"}
@@ -53,8 +54,11 @@ class Arms:
         read(norn, [0], state := NornCache())
         self.cache_bytes = state.nbytes
         # The archive is left out: it holds no keys or values.
-        self.equal_tokens = ceil(sum(tensor.nbytes for tensor in state.tensors().values()) / token_bytes(norn))
-        self.window = min(max(self.equal_tokens - WINDOW_SINKS, 1), self.config.max_position_embeddings)
+        # So are the layers that stay the donor's own, which are the same in every arm.
+        kept = tuple(f"layers.{index}." for index in range(len(state.layers)) if index not in self.config.full_layers)
+        bounded = sum(tensor.nbytes for name, tensor in state.tensors().items() if not name.startswith(kept))
+        self.equal_tokens = ceil(bounded / token_bytes(norn))
+        self.window = min(max(self.equal_tokens - WINDOW_SINKS, 1), self.config.trained_length)
         self.identities = self._identities(norn)
 
     def _identities(self, norn: NornForCausalLM) -> dict[str, dict[str, Any]]:
@@ -134,6 +138,8 @@ def with_slots_of(own: NornCache, other: NornCache, sinks: int) -> NornCache:
 
     swapped = own.clone()
     for layer, state in enumerate(swapped.layers):
+        if not own.kept_positions(layer).numel():
+            continue
         bank = bank_in_order(own, layer).span(0, sinks).join(bank_in_order(other, layer).span(sinks))
         for target, source in zip(state.attention.span(-bank.keys.shape[2]), bank, strict=True):
             target.copy_(source)
