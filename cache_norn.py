@@ -141,7 +141,7 @@ class NornCache(Cache):
             columns = columns[max(len(columns) - archive.length, 0) :]  # of the row's latest document
             edges = np.flatnonzero(np.diff(pictured[row].cpu().numpy()[columns], prepend=False, append=False))
             for start, stop in edges.reshape(-1, 2).tolist():
-                tokens = embeds[row, columns[start:stop]].detach().to("cpu", torch.bfloat16).view(torch.uint8)
+                tokens = embeds[row, columns[start:stop].tolist()].detach().to("cpu", torch.bfloat16).view(torch.uint8)
                 archives[row] = archives[row].with_picture(
                     archive.length - len(columns) + start, tokens.numpy().tobytes()
                 )

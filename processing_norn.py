@@ -1,4 +1,4 @@
-"""The processors: conversations with pictures to `input_ids` and `pixel_values`. They see a picture as a person does."""
+"""The processors: conversations to `input_ids` and `pixel_values`. They see a picture as a person does."""
 
 import base64
 import os

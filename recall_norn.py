@@ -112,8 +112,9 @@ def _look_again(
         return None  # it has only just been shown, and what was said before may bear on it
 
     def tokens_of(picture: Shown) -> bytes:
-        kept = archive.picture_between(*(archive.first + edge for edge in picture.tokens), token_bytes)
-        is_whole = len(kept) == token_bytes * (transcript.ids[slice(*picture.tokens)] == config.image_token_id).sum()
+        start, stop = picture.tokens
+        kept = archive.picture_between(archive.first + start, archive.first + stop, token_bytes)
+        is_whole = len(kept) == token_bytes * (transcript.ids[start:stop] == config.image_token_id).sum()
         return kept if is_whole else b""
 
     kept, sources = {picture: tokens_of(picture) for picture in pointer.pictures}, []

@@ -40,14 +40,18 @@ VALUES |= {stem + ending: n for stem, n in TENS.items() for ending in ("y", "iet
 VALUES |= {"last": -1, "latest": -1, "final": -1, "previous": -1}
 TEN = rf"(?:{'|'.join(TENS)})"
 CARDINAL = rf"(?:\d{{1,6}}|(?:{TEN}y[- ])?(?:{CARDINALS.replace(' ', '|')})|{TEN}y)\b"
-ORDINAL = rf"(?:\d{{1,6}}(?:st|nd|rd|th)|(?:{TEN}y[- ])?(?:{ORDINALS.replace(' ', '|')})|{TEN}ieth|last|latest|final|previous)\b"
+ORDINAL = (
+    rf"(?:\d{{1,6}}(?:st|nd|rd|th)|(?:{TEN}y[- ])?(?:{ORDINALS.replace(' ', '|')})|{TEN}ieth"
+    r"|last|latest|final|previous)\b"
+)
 AND = r"(?:\s*,\s*|\s+(?:and|or|with)\s+)(?:the\s+)?"
 NUMBERED = re.compile(
     rf"\b(?P<noun>{ANY_NOUN})s?\s*(?:number|no\.?|#)?\s*(?P<after>{CARDINAL}(?:{AND}{CARDINAL})*)"
     rf"|\b(?P<before>{ORDINAL}(?:{AND}{ORDINAL})*)(?:\s+(?P<counted>{ANY_NOUN}|one)s?\b|(?=\W*$|\s+(?:say|show)))"
 )
 MENTION = re.compile(
-    rf"\b(?:the|this|that|these|those|my|our|both|which)\s+(?:[\w-]+\s+){{0,2}}?(?:({NOUNS})s?\b|(?:{LOOSE_NOUNS})s?\b(?! of))"
+    rf"\b(?:the|this|that|these|those|my|our|both|which)\s+(?:[\w-]+\s+){{0,2}}?"
+    rf"(?:({NOUNS})s?\b|(?:{LOOSE_NOUNS})s?\b(?! of))"
 )
 SEVERAL = re.compile(r"\b(?:both|compare\w*|differ\w*|same|similar|these|those|two)\b")
 FILE_NAME = re.compile(r"[\w.-]+\.(?:png|jpe?g|webp|gif|bmp|tiff?|avif)\b")
@@ -182,5 +186,5 @@ def _best_described(text: str, pictures: list[Shown], captions: list[str]) -> li
     for word in words_of(text):
         if not re.fullmatch(f"(?:{NOUNS})s?", word):
             has_it = np.array([bool(offsets_of(word, caption.encode())) for caption in captions])
-            scores += has_it / max(has_it.sum(), 1)
+            scores += has_it / max(int(has_it.sum()), 1)
     return [each for each, score in zip(pictures, scores, strict=True) if score == scores.max()]

@@ -88,7 +88,8 @@ def greedy(built, messages, count=8):
 TILING_TEMPLATE = (
     "<|im_start|>{% for message in messages %}{{ message.role | capitalize }}:"
     "{% if message.content is string %} {{ message.content }}{% else %}{% for part in message.content %}"
-    "{% if part.type == 'image' %}<image>{% else %}{{ ' ' if loop.first }}{{ part.text }}{% endif %}{% endfor %}{% endif %}"
+    "{% if part.type == 'image' %}<image>{% else %}{{ ' ' if loop.first }}{{ part.text }}{% endif %}"
+    "{% endfor %}{% endif %}"
     "<end_of_utterance>\n{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 

@@ -96,7 +96,10 @@ class Arms:
                 "window": {**window, "num_slots": 0, "memory_layers": [], "adapter_bank": False, "archive_tokens": 0},
             }
             folder = self.require_donor() if name == "donor" else self.source.model
-            bits = {"four_bit": self.source.four_bit and quantised, "eight_bit": self.source.eight_bit and quantised}
+            bits: dict[str, Any] = {
+                "four_bit": self.source.four_bit and key[1],
+                "eight_bit": self.source.eight_bit and key[1],
+            }
             self._held[key] = load_model(folder, self.source.device, self.dtype, **bits | overrides.get(name, {}))
         return self._held[key]
 
