@@ -19,8 +19,10 @@ models/norn-135m-vision: $(wildcard *.py weights/*) | .venv/vision
 	$(BIN)/norn convert HuggingFaceTB/SmolLM2-135M-Instruct $@ --weights weights/norn-135m.safetensors \
 		--vision google/siglip-base-patch16-224 --projector weights/norn-135m-vision.safetensors --overwrite
 
-test: lint types browser models/norn-135m models/norn-135m-vision models/norn-smolvlm
-	OMP_NUM_THREADS=1 $(BIN)/pytest tests -n 2 --dist loadfile
+# The slowest tests go first, so that both workers end together.
+test:
+	$(MAKE) -j 2 browser lint types models/norn-135m models/norn-135m-vision models/norn-smolvlm
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/product tests/model tests/test_floors.py tests/lab -n 2 --dist loadfile --no-loadscope-reorder
 
 # The kernels' tests, then the speed tables. It needs an NVIDIA GPU; `make gpu-rehearsal` runs each line on a CPU.
 DEVICE := cuda
@@ -34,7 +36,7 @@ TIMED := --preset $(PRESET) --device $(DEVICE) --rounds 3 --json $(TABLES)/bench
 
 gpu: .venv/dev models/norn-135m
 	$(BIN)/python -c "import torch; torch.ones(1, device='$(DEVICE)')"
-	$(BIN)/pip install --quiet --editable ".[bench]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[bench]"
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/model/test_fused_*.py tests/model/test_titans_hrr_scan.py \
 		tests/model/test_decoding_norn.py tests/model/test_drafts.py -n $(WORKERS) --dist worksteal -k "not compiles"
 	$(BIN)/norn bench kernel --device $(DEVICE) $(SCAN) --rounds 3 --no-compile --json $(TABLES)/bench-kernel-gpu.json
@@ -64,15 +66,15 @@ types: .venv/dev
 
 .venv/core: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
 .venv/vision: .venv/core
-	$(BIN)/pip install --quiet --editable ".[vision]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[vision]"
 	touch $@
 
-.venv/dev: .venv/core
-	$(BIN)/pip install --quiet --editable ".[dev]"
+.venv/dev: .venv/vision
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
 	touch $@
 
 # Refits weights/. TEXT lists files and folders of text; docs/converting.md gives those behind the shipped file.

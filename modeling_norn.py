@@ -171,7 +171,7 @@ def _recur(
         mask = layout.of_token(t).mask if layout.undoable else layout.mask
         read, state = run(part, state, mask, layout.starts, in_place=layout.in_place)
         reads.append(read)
-    return reads[0] if len(reads) == 1 or reads[0] is None else torch.cat(reads, 1), state, before
+    return reads[0] if len(reads) == 1 or not reads[0].ndim else torch.cat(reads, 1), state, before
 
 
 class NornOptionBlock(NornBlock):

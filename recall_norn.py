@@ -63,7 +63,7 @@ def recall(backbone: PreTrainedModel, archive: Archive) -> Recollection | None:
     pictures = find_pictures(transcript, config, backbone.vision.tokens_per_picture) if backbone.vision else []
     cue, look_again = transcript.string(*question.cue), partial(_look_again, backbone, archive, *found)
     if not (archive.picture_capacity and question.reply_opens_at):
-        if pictures and ABOUT_A_PICTURE.search(cue):
+        if config.image_token_id and ABOUT_A_PICTURE.search(cue) and config.image_token_id in transcript.ids:
             return None  # only the slots hold it
         pictures = []
     pointer = pointed_to(transcript, question, pictures) if pictures else None

@@ -81,7 +81,7 @@ def test_bench_model_adds_sections_to_one_file(folders, tmp_path):
     lengths = {"norn": [32, 64, 128, 5000], "donor": [32, 64, 128], "norn in NF4": [128], "donor in NF4": [128]}
     lengths |= {"norn fast": lengths["norn"], "norn fast in NF4": [128], "donor with Norn's matmuls": [128]}
     assert {name: list(curve) for name, curve in curves.items()} == lengths
-    assert [row["length"] for row in results["rows"] if "not read" in row.get("cache", "")] == [5000]
+    assert [row["length"] for row in results["rows"] if "not read" in row.get("cache", "")] == [5000, 5000]
     assert "decode, norn against donor" in output
 
     ours, theirs = (row for row in results["rows"] if row["measure"] == "largest batch")

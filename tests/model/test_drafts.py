@@ -12,6 +12,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NEW = {"max_new_tokens": 40, "eos_token_id": None, "return_dict_in_generate": True}
 CONFIGS = {
     "default": {"system_start_ids": [1, 50], "system_end_id": 2, "memory_fade_in": True},
+    "silent inside the window": {"sliding_window": 24, "memory_fade_in": True},
     "divided slots": {"slot_shares": [1.0, 4.0]},
     "window alone": {"num_sinks": 0, "num_slots": 0, "memory_layers": []},
     "no attention": {"sliding_window": 0, "memory_layers": [0, 1]},

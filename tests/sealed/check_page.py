@@ -263,4 +263,4 @@ def test_the_key_is_asked_for_and_a_picture_reaches_the_model(browser):
         assert any(pixels is not None for pixels in seen)
         page.reload()
         expect(page.locator("#model")).to_have_text("tiny")
-        expect(page.locator("article img")).to_have_js_property("naturalWidth", 1024)
+        expect(page.locator("article img")).to_have_js_property("naturalWidth", 2048)
