@@ -30,7 +30,7 @@ def client_of(server, process=None):
 
 def test_the_figures_follow_from_the_clock_and_the_tokens(monkeypatch):
     script(monkeypatch, "Yes", "Four")
-    ticks = iter([10, 12, 17, 20, 21, 22, 23, 30])
+    ticks = iter([10, 12, 13, 14, 17, 20, 21, 22, 23, 24, 25, 26, 30])  # each letter is a piece
     monkeypatch.setattr(serve, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
     with running() as server:
         assert client_of(server).ask(serve.said("Hi"), 9)[:3] == ("Yes", 2, 7)
