@@ -27,7 +27,7 @@ UNSEEN_BY_BLOCKS = ("_name_or_path", "donor", "weights_id", "slot_shares", "auto
 
 
 def enable_fast_decoding(model: Any, wait: bool = False) -> Any:
-    """Makes a model for inference decode several times as fast, and returns it. See docs/generating.md.
+    """Makes a model for inference decode faster, and returns it. See docs/generating.md.
 
     Its blocks are compiled in the background, once for each shape of model, and it decodes eagerly until then. With
     `wait`, a step waits for them instead.
@@ -76,6 +76,7 @@ class FastDecoder:
     def forget(self) -> None:
         """Every prompt calls this, so that a model which has been moved, hooked or given an adapter is seen afresh."""
         self._weights.clear()
+        self._graphs.clear()
 
     def _weights_of(self, module: nn.Module, config: NornConfig) -> Weights:
         if module not in self._weights:
@@ -96,22 +97,19 @@ class FastDecoder:
         # A replay overwrites its last outputs, which a cache that can still be cropped is holding.
         if not (call.hidden.is_cuda and is_whole and not cache.past and all(weights.is_bare for weights in layers)):
             return read(call)
-        key = (
-            *(None if tensor is None else (tensor.shape, tensor.dtype) for tensor in call),
-            undoable,
-            torch.is_inference_mode_enabled(),
-            *(tensor.data_ptr() for tensor in cache.tensors().values()),
-            *(tensor.data_ptr() for weights in layers for tensor in weights.tensors),
-        )
-        return self._replayed(key, read, call)
+        return self._replayed(read, call, cache, undoable)
 
-    def _replayed(self, key: tuple, read: Callable[[Call], Any], call: Call) -> Any:
+    def _replayed(self, read: Callable[[Call], Any], call: Call, cache: NornCache, undoable: bool) -> Any:
+        shapes = tuple(None if tensor is None else (tensor.shape, tensor.dtype) for tensor in call)
+        key = (addresses := _addresses(cache)), shapes, undoable, torch.is_inference_mode_enabled()
         self._stream = self._stream or torch.cuda.Stream(call.hidden.device)
         if key not in self._graphs:
-            self._graphs[key] = None
+            reading = _on_stream(self._stream, partial(read, call))  # libraries set themselves up for each stream
+            if _addresses(cache) == addresses:  # a step that replaces a tensor cannot be replayed
+                self._graphs[key] = None
             if len(self._graphs) > GRAPHS:
                 self._graphs.popitem(last=False)
-            return _on_stream(self._stream, partial(read, call))  # libraries set themselves up for each stream
+            return reading
         self._graphs.move_to_end(key)
         if self._graphs[key] is None:
             self._graphs[key] = with_fallback("A CUDA graph", Graph, lambda *_: None, self._stream, read, call)
@@ -168,6 +166,10 @@ def _run_block(
         for _ in range(hidden.shape[1])
     )
     return hidden, state._replace(before=tuple(before))
+
+
+def _addresses(cache: NornCache) -> tuple[int, ...]:
+    return tuple(tensor.data_ptr() for tensor in cache.tensors().values())
 
 
 def _on_stream(stream: torch.cuda.Stream, work: Callable[[], Any]) -> Any:

@@ -39,9 +39,11 @@ class Reply:
         default_budget = int(settings.thinking_share * settings.max_tokens) - len(self._closer)
         self._budget = default_budget if settings.thinking_budget is None else settings.thinking_budget
 
-        thinking = opens_turn and tokenizer.decode(prompt[-PROMPT_TAIL:]).rstrip().endswith("<think>")
+        opening = tokenizer.decode(prompt[-PROMPT_TAIL:]) if opens_turn else ""
+        thinking = opening.rstrip().endswith("<think>")
         accepts_call = self._grammar.accepts_call if self._grammar else None
-        self._parser = ReplyParser(settings.tools, opens_turn, thinking, accepts_call)
+        # After "Assistant:" the first space is the template's, which writes it again in the next turn.
+        self._parser = ReplyParser(settings.tools, opens_turn, thinking, accepts_call, opening.endswith(":"))
         self._decoder = TokenIdDecoder(tokenizer)  # a control token that is spelled out stays text
         if not opens_turn:
             self._decoder.feed(self._new_line)  # SentencePiece drops the leading space of the first token it decodes

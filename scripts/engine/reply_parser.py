@@ -48,6 +48,7 @@ class ReplyParser:
         may_think: bool = True,
         thinking: bool = False,
         accepts: Callable[[str, dict[str, Any]], bool] | None = None,
+        skips_spaces: bool = False,
     ) -> None:
         self.thinking = self.owes_answer = thinking
         self.call_is_masked = False  # set from outside: the open call follows its schema, so it is taken as written
@@ -57,7 +58,7 @@ class ReplyParser:
         self._text, self._at, self._ended = "", 0, False
         self._parts: list[Part] = []
         self._spaces = ""  # shown only once more text follows, since white space around a call or a thought is not
-        self._skips_spaces, self._has_said, self._calls = thinking, False, 0
+        self._skips_spaces, self._has_said, self._calls = thinking or skips_spaces, False, 0
         self._reading = self._reply(may_think)
 
     @property
@@ -75,7 +76,8 @@ class ReplyParser:
     def _reply(self, may_think: bool) -> Reading[None]:
         if may_think and not self.thinking:
             yield from self._run(SPACES)
-            self.thinking = self.owes_answer = self._skips_spaces = yield from self._accept("<think>")
+            self.thinking = self.owes_answer = yield from self._accept("<think>")
+            self._skips_spaces |= self.thinking
             self._at = self._at if self.thinking else 0
         if self.thinking:
             yield from self._thought()

@@ -4,10 +4,13 @@ import random
 
 import pytest
 import tiny
+import torch
 from serving import CALL, END, TOOL
+from transformers import GenerationConfig
 
 from norn.scripts.engine.events import Content, Reasoning, Settings, ToolCall, text_of
 from norn.scripts.engine.reply import Reply
+from norn.scripts.engine.sampling import Sampler
 
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 
@@ -97,3 +100,14 @@ def test_content_ends_before_the_first_stop_string_to_be_completed(tokenizer):
         text, *stops = ("".join(draw.choices("abé", k=length)) for length in (12, 3, 3))
         cut = min((text.index(stop) for stop in stops if stop in text), default=len(text))
         assert said(write(tokenizer, text, stop=tuple(stops)))[1] == text[:cut]
+
+
+@pytest.mark.parametrize(("opening", "content"), [("Assistant:", "Rice"), ("assistant\n", " Rice")])
+def test_the_space_after_a_speakers_colon_is_no_part_of_the_reply(opening, content):
+    tokenizer = tiny.tokenizer()
+    reply = Reply(tokenizer, tokenizer.encode(opening), Settings(max_tokens=5), set())
+    for token in tokenizer.encode(" Rice"):
+        reply.write(
+            torch.nn.functional.one_hot(torch.tensor(token), 272) * 99.0, Sampler(Settings(), GenerationConfig())
+        )
+    assert text_of(reply.parts, Content) == content
