@@ -55,6 +55,9 @@ SETTINGS = {
     "cpp.max_horizontal_fusion_size": 4,  # two products in one loop would spill its registers
 }
 
+# Tuned for other x86 CPUs, GCC loads a vector of integers in two halves through the stack, which is four times as slow.
+FOR_INT8 = {"cpp.march": "native -mtune=skylake-avx512"} if platform.machine() == "x86_64" else {}
+
 Program = Callable[[list[Tensor]], list[Tensor]]
 
 
@@ -192,7 +195,8 @@ def build(recipe: Recipe, path: Path) -> None:
     shapes = [dict.fromkeys(dimensions, torch.export.Dim.AUTO) for dimensions in varying]
     exported = torch.export.export(_Traced(function), (inputs,), dynamic_shapes=(shapes,))
     unchecked = path.with_suffix(".unchecked.pt2")
-    torch._inductor.aoti_compile_and_package(exported, package_path=str(unchecked), inductor_configs=SETTINGS)
+    settings = SETTINGS | (FOR_INT8 if any(tensor.dtype == torch.int8 for tensor in inputs) else {})
+    torch._inductor.aoti_compile_and_package(exported, package_path=str(unchecked), inductor_configs=settings)
     program = _load(unchecked, inputs[0].device)
     for example in examples:
         copies = [tensor.clone() for tensor in example.inputs]

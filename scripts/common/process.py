@@ -3,6 +3,8 @@
 import gc
 import os
 from collections.abc import Callable
+from concurrent.futures import Future
+from threading import Thread
 
 from .errors import plain_errors
 
@@ -19,3 +21,17 @@ def run_program(program: Callable[[], object]) -> None:
     gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_EVERY)
     with plain_errors():
         program()
+
+
+def in_a_passing_thread[Result](work: Callable[[], Result]) -> Result:
+    """Unlike with an executor, Ctrl-C does not wait for the work."""
+    outcome: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    return outcome.result()

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..common.arguments import Device, Dtype, EightBit, FourBit, Model
+from ..common.process import in_a_passing_thread
 
 if TYPE_CHECKING:
     from .service import Service
@@ -128,8 +129,12 @@ def _load_service(
     from ..common.loading import load_for_replies, load_processor, load_tokenizer
     from .service import Service
 
-    processor = load_processor(model)
-    norn = load_for_replies(model, device, dtype, four_bit, eight_bit)
-    service = Service(norn, load_tokenizer(model), name, limits, processor)
+    def load() -> Service:
+        processor, norn = load_processor(model), load_for_replies(model, device, dtype, four_bit, eight_bit)
+        return Service(norn, load_tokenizer(model), name, limits, processor)
+
+    # Each thread that has used torch keeps an OpenMP team. With two teams alive, their threads sleep between
+    # operations, which costs a quarter of the decoding speed. So the thread that loads is one that ends.
+    service = in_a_passing_thread(load)
     service.engine.drafts &= draft
     return service

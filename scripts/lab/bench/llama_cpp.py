@@ -147,7 +147,8 @@ def _after(
                 name: stack.enter_context(started_llama(gguf, length, slots, states)) for name, gguf in ggufs.items()
             }
 
-    def restore(clients: Mapping[str, Client], slots: int) -> None:
+    def share(clients: Mapping[str, Client], slots: int) -> None:
+        _post(clients["llama.cpp"], f"/slots/{slots - 1}?action=save", {"filename": "read"})
         for client in clients.values():
             for slot in range(slots):
                 _post(client, f"/slots/{slot}?action=restore", {"filename": "read"})
@@ -158,8 +159,7 @@ def _after(
                 name: requests.sampled(each, length, 1)
                 for name, each in [*norns.items(), *theirs.items()][: len(norns) + 1]
             }
-            _post(theirs["llama.cpp"], "/slots/0?action=save", {"filename": "read"})
-            restore(theirs, 1)
+            share(theirs, 1)
             if length >= BATCHED_AT[-1]:
                 yield _row(
                     "reading",
@@ -171,7 +171,8 @@ def _after(
             )
         if length in BATCHED_AT:
             with llamas(CLIENTS) as theirs:
-                restore(theirs, CLIENTS)
+                theirs["llama.cpp"].ask(requests.story(length), 1, id_slot=CLIENTS - 1)
+                share(theirs, CLIENTS)
                 timer = partial(requests.seconds_a_token_in_all, length=length)
                 yield _row("eight clients", length, _in_turns(norns | theirs, timer, 2))
 
