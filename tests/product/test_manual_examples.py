@@ -104,7 +104,7 @@ def test_the_command_lines_parse(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for folder in ("results", "runs/kvpress/bin"):  # for the options whose paths must exist
         Path(folder).mkdir(parents=True)
-    for file in ("runs/donor.gguf", "runs/kvpress/bin/python"):
+    for file in ("runs/donor.gguf", "runs/f16.gguf", "runs/q8_0.gguf", "runs/kvpress/bin/python"):
         Path(file).touch()
     for words in command_lines(page):
         command, arguments = find_command(words)

@@ -1,4 +1,4 @@
-"""Draws the timings against length, on logarithmic axes."""
+"""Draws the timings against length, on logarithmic axes. One length alone makes no plot."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +11,7 @@ Curves = dict[str, dict[int, float]]
 
 
 def _draw(panels: dict[str, Curves], unit: str, path: Path) -> None:
-    panels = {title: curves for title, curves in panels.items() if curves}
+    panels = {title: curves for title, curves in panels.items() if any(len(c) > 1 for c in curves.values())}
     if not panels:
         return
     names = list(dict.fromkeys(name for curves in panels.values() for name in curves))
