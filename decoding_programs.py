@@ -195,7 +195,8 @@ def build(recipe: Recipe, path: Path) -> None:
     shapes = [dict.fromkeys(dimensions, torch.export.Dim.AUTO) for dimensions in varying]
     exported = torch.export.export(_Traced(function), (inputs,), dynamic_shapes=(shapes,))
     unchecked = path.with_suffix(".unchecked.pt2")
-    settings = SETTINGS | (FOR_INT8 if any(tensor.dtype == torch.int8 for tensor in inputs) else {})
+    settings = SETTINGS | (FOR_INT8 if any(tensor.dtype == torch.int32 for tensor in inputs) else {})
+    settings["aot_inductor.allow_stack_allocation"] = inputs[0].is_cpu  # making tensors takes a quarter of a step
     torch._inductor.aoti_compile_and_package(exported, package_path=str(unchecked), inductor_configs=settings)
     program = _load(unchecked, inputs[0].device)
     for example in examples:

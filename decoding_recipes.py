@@ -46,9 +46,12 @@ def _with_random_weights(hollow: nn.Module, device: torch.device) -> tuple[Calla
     if device.type == "cpu":  # where a trace would not take an nn.Linear to be plain
         replace_layers(holder, lambda old: CompactLinear(old.weight, old.bias) if type(old) is nn.Linear else old)
     for name, shape in (named := named_tensors(holder[0])).items():
-        spread = 40 if shape.dtype == torch.int8 else 1e-3 if name.endswith("scale") else shape.shape[-1] ** -0.5
-        drawn = torch.randn(shape.shape, device=device) * spread + ("norm" in name)
-        weights.append(drawn.clamp(-127, 127).to(shape.dtype))
+        spread = 1e-3 if name.endswith("scale") else shape.shape[-1] ** -0.5
+        if shape.is_floating_point():
+            weights.append((torch.randn(shape.shape, device=device) * spread + ("norm" in name)).to(shape.dtype))
+        else:
+            numbers = torch.randn(shape.view(torch.int8).shape, device=device) * 40
+            weights.append(numbers.clamp(-127, 127).char().view(shape.dtype))
     return lambda tensors, *args: functional_call(holder[0], dict(zip(named, tensors, strict=True)), args), weights
 
 
@@ -83,7 +86,9 @@ class BlockRecipe(NamedTuple):
         run, weights = _with_random_weights(self.block, self.device)
         rotary, many = NornRotary(self.config, self.block.attending).to(self.device), self.rows > 1
         full = 2 * (rotary.window + rotary.bank_size) + 2
-        cases = [(TRACED_ROWS if many else 1, full, 0), (1 + many, 1, 0), (3 if many else 1, full, 3)]
+        # Traced on a state that is all window and all in use, a program would take every state to be.
+        traced = full if rotary.bank_size else max(rotary.window - self.length - 1, 1)
+        cases = [(TRACED_ROWS if many else 1, traced, 0), (1 + many, 1, 0), *((1 + 2 * many, full, n) for n in (3, -1))]
         return [self._example(run, weights, rotary, *case) for case in cases]
 
     def _example(
@@ -92,12 +97,14 @@ class BlockRecipe(NamedTuple):
         with self.device:
             hidden = torch.randn(rows, self.length, self.config.hidden_size, dtype=self.dtype)
             mask = torch.ones(rows, self.length, dtype=torch.bool)
-            tokens = locate_tokens(torch.arange(rows) + position, self.length, mask, None, fresh=False)
+            tokens = locate_tokens((position - torch.arange(rows)).clamp(min=0), self.length, mask, None, fresh=False)
         layout = plan_layout(rotary, tokens._replace(uniform=True), self.dtype, True, self.undoable)
         state = run(weights, hidden, layout._replace(undoable=True) if self.length > 1 else layout, None)[1]
         state = state._replace(before=())
         if (entries := state.attention) is not None:
-            entries = entries.join(entries.span(0, more_slots if self.block.self_attn.scorer else 0))
+            size = entries.keys.shape[2] + (more_slots if self.block.self_attn.scorer else 0)
+            entries = entries.join(entries).span(0, size)
+            entries = Entries(*map(Tensor.contiguous, entries))
             keys, values = torch.randn_like(entries.keys), torch.randn_like(entries.values)
             state = state._replace(
                 attention=Entries(keys, values, torch.randint_like(entries.priority, position << 31))

@@ -98,7 +98,8 @@ def _fingerprints(backbone: nn.Module) -> dict[str, list[str]]:
                 groups["projections" if is_projection else "other"].append(tensor)
     marks = {}
     for group, tensors in groups.items():
-        if all(type(each) in (Tensor, nn.Parameter) and not each.is_meta and each.itemsize > 1 for each in tensors):
+        is_plain = all(type(each) in (Tensor, nn.Parameter) and not each.is_meta for each in tensors)
+        if is_plain and all(each.itemsize > 1 and each.dtype != torch.int32 for each in tensors):  # nor packed
             samples = [tensor.data.reshape(-1)[:: tensor.numel() // FINGERPRINT_SAMPLES | 1] for tensor in tensors]
             sample = torch.cat([each.to(samples[0].device) for each in samples]).float().cpu()
             rounded = (sample.to(dtype).float().numpy() for dtype in (torch.bfloat16, torch.float16))

@@ -21,6 +21,7 @@ SPLIT_FROM = 2**17  # weights; a smaller matrix is not worth a second thread
 SEVERAL_TOKENS = 4  # with fewer, converting or rearranging the weights costs more than it saves
 LOOPED_TOKENS = 16  # up to here, a compiled loop beats BLAS
 TOKENS_A_LOOP = 4  # that share each weight as it is loaded; the sums of more would not fit AVX2's registers
+STREAMS = 4  # parts of a matrix that one token's loop reads side by side; a core fetches one alone more slowly
 WIDENED = 2**21  # weights at a time, so that the copy stays in the CPU's cache
 TOKEN_GROUP = 32  # oneDNN keeps most of a megabyte for each shape that it meets, so it is shown few
 EMULATED = {  # widening is right anywhere, so a torch that cannot say is taken to emulate
@@ -35,13 +36,18 @@ ONLY_GENERATES = "enable_fast_decoding() made this model's weights compact, so i
 
 
 class CompactLinear(nn.Linear):
-    """Its weights are bf16 under fp32 activations, or int8 with a `scale` for each row."""
+    """Its weights are bf16 under fp32 activations, or int8 with a `scale` for each row.
+
+    On a CPU, int8 weights are kept four to an int32, as the compiled product loads them.
+    """
 
     bias: Any
     scale: Tensor | None
 
     def __init__(self, weight: Tensor, bias: nn.Parameter | None, scale: Tensor | None = None) -> None:
         super().__init__(weight.shape[1], len(weight), bias=False, device="meta")
+        if weight.dtype == torch.int8 and weight.is_cpu and self.in_features % 4 == 0:
+            weight = weight.view(torch.int32)
         self.weight, self.bias, self.training = nn.Parameter(weight, requires_grad=False), bias, False
         self.register_buffer("scale", scale, persistent=False)
 
@@ -142,11 +148,11 @@ def _parts(rows: int, width: int) -> int:
 
 
 def _widen(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return weight.to(dtype) if scale is None else weight.to(dtype).mul_(scale.unsqueeze(1))
+    return weight.to(dtype) if scale is None else weight.view(torch.int8).to(dtype).mul_(scale.unsqueeze(1))
 
 
 def _widened_product(x: Tensor, weight: Tensor, scale: Tensor | None, any_layout: bool) -> Tensor:
-    wide, rows, outs = x.float() if x.dtype in EMULATED else x, -(-WIDENED // weight.shape[1]), []
+    wide, rows, outs = x.float() if x.dtype in EMULATED else x, -(-WIDENED // x.shape[-1]), []
     for start in range(0, len(weight), rows):
         part = _widen(weight[start : start + rows], None if scale is None else scale[start : start + rows], wide.dtype)
         out = F.linear(wide, part) if torch.is_grad_enabled() else cpu_product(wide, part, None, any_layout)
@@ -161,17 +167,19 @@ def _is_looped(x: Tensor) -> bool:
 def _looped_product(x: Tensor, weight: Tensor, scale: Tensor | None = None) -> Tensor:
     """Sums that compile to one loop over the weights, on every thread. It reads them as stored, and adds in fp32."""
     flat = x.flatten(0, -2).float()
-    tokens, width = flat.shape
+    tokens = flat.shape[0]
     group = 1 if tokens == 1 else TOKENS_A_LOOP
     flat = flat[torch.arange((tokens + group - 1) // group * group, device=x.device).clamp(max=tokens - 1)]
     lanes, inputs, offset = [weight.float()], flat[:, None], None
-    if weight.dtype == torch.int8 and weight.is_cpu and width % 4 == 0:
+    if weight.dtype == torch.int32:
         lanes, inputs, offset = _in_byte_lanes(weight, flat)
+    streams = math.gcd(len(weight), STREAMS) if group == 1 and weight.is_cpu else 1
     sums = [
-        reduce(torch.add, (lane[:, None] * token[:, i] for i, lane in enumerate(lanes))).sum(-1)
+        reduce(torch.add, (lane[:, None] * token[:, i] for i, lane in enumerate(part))).sum(-1)
         for token in in_memory(inputs).unflatten(0, (-1, group)).unbind(1)
+        for part in zip(*(lane.chunk(streams) for lane in lanes), strict=True)
     ]
-    out = torch.stack(sums, -1).flatten(1).T
+    out = (torch.cat(sums) if group == 1 else torch.stack(sums, -1).flatten(1)).T
     out = out if offset is None else out - offset
     return (out if scale is None else out * scale)[:tokens].to(x.dtype).contiguous().view(*x.shape[:-1], -1)
 
@@ -182,7 +190,7 @@ def _in_byte_lanes(weight: Tensor, x: Tensor) -> tuple[list[Tensor], Tensor, Ten
     Byte i then counts 256^i times, and the three lower ones are read as unsigned, 128 too high. Returns those lanes,
     the inputs [N, 4, K / 4] that they meet, and the excess [N, 1] of their products.
     """
-    words, inputs = weight.view(torch.int32) ^ 0x808080, x.unflatten(1, (-1, 4)).unbind(2)
+    words, inputs = weight ^ 0x808080, x.unflatten(1, (-1, 4)).unbind(2)
     lanes = [(words & mask).float() for mask in (0xFF, 0xFF00, 0xFF0000, -0x1000000)]
     excess = 128 * (inputs[0] + inputs[1] + inputs[2]).sum(1, keepdim=True)
     return lanes, torch.stack([each / 256**i for i, each in enumerate(inputs)], 1), excess

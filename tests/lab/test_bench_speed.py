@@ -44,7 +44,7 @@ def test_rivals_alternate_and_report_their_median():
 
 def test_bench_kernel_checks_and_times_both_forms(tmp_path, monkeypatch):
     monkeypatch.setattr(kernel, "SHORTEST_FOR_BANDWIDTH", 16)
-    norn_bench("kernel", "--lengths", 16, "--heads", 2, "--width", 8, "--copies", 3, "--json", tmp_path / "k.json")
+    norn_bench("kernel", "--lengths", "8,16", "--heads", 2, "--width", 8, "--copies", 3, "--json", tmp_path / "k.json")
     rows = json.loads((tmp_path / "k.json").read_text())["rows"]
     measures = {"forward", "forward and backward", "step", "kept for backward"}
     expected = {(form, measure) for form in ("converted", "published") for measure in measures}

@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import BitsAndBytesConfig
 
 from norn import NornCache, NornForCausalLM, decoding_norn, decoding_programs, kernels_norn
-from norn.decoding_recipes import head_recipe
+from norn.decoding_recipes import block_recipe, head_recipe
 from norn.linear_norn import CompactLinear, _looped_product
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -78,6 +78,15 @@ def test_a_compiled_draft_can_be_taken_back(monkeypatch):
     assert all(models[1].model.fast_decoder.programs._found.values())
 
 
+def test_a_layer_with_a_short_window_can_be_compiled(tmp_path):
+    model = tiny.like("gemma3_text", memory_layers=[])
+    assert model.model.layers[0].attending.is_local
+    decoding_programs.build(
+        block_recipe(model.config, model.model.layers[0], 2, 1, torch.float32, False), tmp_path / "a.pt2"
+    )
+    assert (tmp_path / "a.pt2").exists()  # only once it has agreed with the eager layer
+
+
 def test_without_a_compiler_it_is_eager_and_the_weights_stay_as_they_are(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "no-such-compiler")
     eager, fast = eager_and_fast(wait=True)
@@ -137,18 +146,22 @@ def test_8_bit_weights_are_close_and_share_states(tiny_folder, tmp_path):
     config = BitsAndBytesConfig(load_in_8bit=True)
     small = NornForCausalLM.from_pretrained(tiny_folder, device_map=DEVICE, quantization_config=config)
     layers = [layer for layer in small.enable_fast_decoding().modules() if isinstance(layer, torch.nn.Linear)]
-    assert {(type(layer), layer.weight.dtype) for layer in layers} == {(CompactLinear, torch.int8)}
+    assert {(type(each), each.weight.nbytes / each.in_features / each.out_features) for each in layers} == {
+        (CompactLinear, 1)
+    }
     exact(ids := tiny.ids(7).to(DEVICE)).cache.save(tmp_path / "state")
     logits = (model(ids[:, :2], cache=NornCache.load(tmp_path / "state")).logits for model in (small, exact))
     assert 1e-4 < tiny.relative_error(*logits) < 0.05
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 4, 7])
-@pytest.mark.parametrize("width", [64, 30])
-def test_the_compiled_product_of_int8_weights(tokens, width):
+@pytest.mark.parametrize(("rows", "width"), [(9, 64), (12, 64), (10, 30)])
+def test_the_compiled_product_of_int8_weights(tokens, rows, width):
     torch.manual_seed(0)
-    weight, scale, x = torch.randint(-128, 128, (9, width)).char(), torch.rand(9), torch.randn(tokens, 1, width)
-    assert tiny.relative_error(_looped_product(x, weight, scale), x @ weight.float().T * scale) < 1e-5
+    weight, scale = torch.randint(-128, 128, (rows, width)).char(), torch.rand(rows)
+    x, layer = torch.randn(tokens, 1, width), CompactLinear(weight, None, scale)
+    for actual in (_looped_product(x, layer.weight, scale), layer(x)):
+        assert tiny.relative_error(actual, x @ weight.float().T * scale) < 1e-5
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
