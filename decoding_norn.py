@@ -15,7 +15,7 @@ from .configuration_norn import NornConfig
 from .decoding_programs import Program, Programs, can_compile
 from .decoding_recipes import block_recipe, head_recipe, named_tensors, tensors_of
 from .kernels_norn import with_fallback
-from .layout_norn import Layout
+from .layout_norn import Layout, StepsAhead
 from .linear_norn import LOOPED_TOKENS, TOKENS_A_LOOP, CompactLinear, is_bare, linear, make_compact
 from .memory_layer import MemoryState
 from .positions_norn import Call
@@ -69,6 +69,7 @@ class FastDecoder:
         self._weights: dict[nn.Module, Weights] = {}
         self._graphs: OrderedDict[tuple, Graph | None] = OrderedDict()  # None after a first step, which warms up
         self._stream: Any = None
+        self._planner = StepsAhead()
 
     def __reduce__(self) -> tuple:
         return FastDecoder, (self.programs.wait,)
@@ -77,6 +78,7 @@ class FastDecoder:
         """Every prompt calls this, so that a model which has been moved, hooked or given an adapter is seen afresh."""
         self._weights.clear()
         self._graphs.clear()
+        self._planner = StepsAhead()
 
     def _weights_of(self, module: nn.Module, config: NornConfig) -> Weights:
         if module not in self._weights:
@@ -93,7 +95,7 @@ class FastDecoder:
         if self.compiles and fits and any(weights.kind for weights in layers):
             if call.mask is None:
                 call = call._replace(mask=call.hidden.new_ones(rows, length, dtype=torch.bool))
-            read = partial(read, blocks=partial(self._blocks, backbone.config, layers))
+            read = partial(read, blocks=partial(self._blocks, backbone.config, layers), planner=self._planner)
         # A replay overwrites its last outputs, which a cache that can still be cropped is holding.
         if not (call.hidden.is_cuda and is_whole and not cache.past and all(weights.is_bare for weights in layers)):
             return read(call)

@@ -16,6 +16,7 @@ from .slots_norn import LOOK_AHEAD, base_priority
 
 # Queries that attend together. Each also pays for its block's other keys, but a GPU pays more for the launches.
 CPU_BLOCK, GPU_BLOCK, FUSED_BLOCK = 128, 512, 1024
+STEPS_AHEAD = 16  # each attends to as many places as the last, so more would not pay
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # from rotated queries and keys, and values, [B, heads, T, D]
 
@@ -74,7 +75,8 @@ class Layout(NamedTuple):
                 bank = Bank(*rotations, bank.followers[:, t], bank.leaves[:, t], bank.visible[:, :, t])
             step = step._replace(window_bias=step.window_bias[:, :, t], place=step.place[:, t], bank=bank)
         mask, fade_in = (None if each is None else each[:, t] for each in (self.mask, self.fade_in))
-        return self._replace(mask=mask, rotation=self.rotation.of_tokens(t), fade_in=fade_in, step=step)
+        rotation, priority = self.rotation.of_tokens(t), self.base_priority[:, :, t]
+        return self._replace(mask=mask, rotation=rotation, base_priority=priority, fade_in=fade_in, step=step)
 
 
 def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -106,6 +108,26 @@ def plan_layout(rotary: NornRotary, tokens: Tokens, dtype: torch.dtype, step: bo
         step=_plan_step(rotary, tokens, bank_size, rotation) if step and config.sliding_window else None,
         undoable=undoable,
     )
+
+
+class StepsAhead:
+    """`plan_layout` for decoding. Many steps take hardly longer to plan than one, so it plans the next ones too."""
+
+    def __init__(self) -> None:
+        self._planned: dict[NornRotary, dict[tuple, Layout]] = {}  # by the dtype and each row's position
+
+    def __call__(self, rotary: NornRotary, tokens: Tokens, dtype: torch.dtype, step: bool, undoable: bool) -> Layout:
+        is_plain = tokens.is_step and not undoable and tokens.system is None and tokens.pictured is None
+        if not (is_plain and host_can_read(tokens.before) and tokens.mask is not None and tokens.mask.all()):
+            return plan_layout(rotary, tokens, dtype, step, undoable)
+        positions = [before for before, _ in tokens.before.tolist()]
+        if (key := (dtype, *positions)) not in (planned := self._planned.get(rotary, {})):
+            before = tokens.positions + torch.arange(STEPS_AHEAD + 1, device=tokens.before.device)
+            ahead = tokens._replace(before=before, mask=tokens.mask.repeat(1, STEPS_AHEAD))
+            layout = plan_layout(rotary, ahead, dtype, step)
+            planned = {(dtype, *(each + t for each in positions)): layout.of_token(t) for t in range(STEPS_AHEAD)}
+            self._planned[rotary] = planned
+        return planned[key]
 
 
 def attend_causally(q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:

@@ -376,6 +376,7 @@ class NornModel(NornPreTrainedModel):
         keeps_states: bool = True,
         keeps_inputs: bool = False,
         blocks: Callable[[Tensor, list[Layout]], list[Callable]] | None = None,
+        planner: Callable[..., Layout] = plan_layout,
     ) -> Reading:
         """The device's part of `forward`, which a CUDA graph can capture. `blocks` gives stand-ins for the layers."""
         hidden, length = call.hidden, call.hidden.shape[1]
@@ -390,9 +391,7 @@ class NornModel(NornPreTrainedModel):
             hidden, layer_inputs, losses = run_with_options(self, hidden, tokens, cache, keeps_states, keeps_inputs)
             return Reading(self.norm(hidden), layer_inputs, losses, [])
 
-        plan = partial(
-            plan_layout, tokens=tokens, dtype=hidden.dtype, step=tokens.is_step or undoable, undoable=undoable
-        )
+        plan = partial(planner, tokens=tokens, dtype=hidden.dtype, step=tokens.is_step or undoable, undoable=undoable)
         layouts = self.rotary_emb.for_each_layer(plan)
         cache.positions.copy_(tokens.before[:, -1:])
         states, layer_inputs, before = cache.layer_states(), [], []

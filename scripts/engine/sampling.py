@@ -40,12 +40,13 @@ class Sampler:
             choose("top_k"),
             RepetitionPenaltyLogitsProcessor(float(choose("repetition_penalty"))),
         )
-        self._warpers = [TopPLogitsWarper(choose("top_p")), MinPLogitsWarper(choose("min_p"))]
+        top_p, min_p = choose("top_p"), choose("min_p")
+        self._warpers = [TopPLogitsWarper(top_p)] * (top_p != 1) + [MinPLogitsWarper(min_p)] * (min_p != 0)
         if self._temperature >= GREEDY_BELOW:
             self._warpers.insert(0, TemperatureLogitsWarper(float(self._temperature)))
         self._presence, self._frequency = settings.presence_penalty, settings.frequency_penalty
         bias = settings.logit_bias or {}
-        self._biased, self._biases = torch.tensor(list(bias), dtype=torch.long), torch.tensor(list(bias.values()))
+        self._biased, self._biases = torch.tensor(list(bias), dtype=torch.long), Tensor(list(bias.values()))
         self._generator = torch.Generator()
         if settings.seed is None:
             self._generator.seed()
@@ -56,8 +57,9 @@ class Sampler:
         """`logits` is fp32 [vocabulary] on the CPU."""
         logits = logits.clone()
         self._penalise(logits, written)
-        logits[self._biased] += self._biases
-        logits[list(banned)] = -torch.inf
+        logits.index_add_(0, self._biased, self._biases)
+        if banned:
+            logits[list(banned)] = -torch.inf
         if self._temperature < GREEDY_BELOW:
             return int(logits.argmax())
         scores, tokens = logits.topk(min(self._top_k or len(logits), len(logits)))
