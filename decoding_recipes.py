@@ -46,7 +46,7 @@ def _with_random_weights(hollow: nn.Module, device: torch.device) -> tuple[Calla
     if device.type == "cpu":  # where a trace would not take an nn.Linear to be plain
         replace_layers(holder, lambda old: CompactLinear(old.weight, old.bias) if type(old) is nn.Linear else old)
     for name, shape in (named := named_tensors(holder[0])).items():
-        spread = 1e-3 if name.endswith("scale") else shape.shape[-1] ** -0.5
+        spread = 1e-3 if name.endswith("scale") and shape.ndim == 1 else shape.shape[-1] ** -0.5
         if shape.is_floating_point():
             weights.append((torch.randn(shape.shape, device=device) * spread + ("norm" in name)).to(shape.dtype))
         else:

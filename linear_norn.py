@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .kernels_norn import in_memory, with_fallback
+from .linear_nf4 import in_nibble_lanes, unpacked, words_and_largest
 
 FEW_TOKENS = 8  # up to here, a product is limited by reading the weights
 SPLIT_FROM = 2**17  # weights; a smaller matrix is not worth a second thread
@@ -36,16 +37,16 @@ ONLY_GENERATES = "enable_fast_decoding() made this model's weights compact, so i
 
 
 class CompactLinear(nn.Linear):
-    """Its weights are bf16 under fp32 activations, or int8 with a `scale` for each row.
+    """Its weights are bf16 under fp32 activations, int8 with a `scale` for each row, or NF4 with one for each block.
 
-    On a CPU, int8 weights are kept four to an int32, as the compiled product loads them.
+    On a CPU, int8 and NF4 weights are kept several to an int32, as the compiled product loads them.
     """
 
     bias: Any
     scale: Tensor | None
 
     def __init__(self, weight: Tensor, bias: nn.Parameter | None, scale: Tensor | None = None) -> None:
-        super().__init__(weight.shape[1], len(weight), bias=False, device="meta")
+        super().__init__(weight.shape[1] * (8 if _is_nf4(scale) else 1), len(weight), bias=False, device="meta")
         if weight.dtype == torch.int8 and weight.is_cpu and self.in_features % 4 == 0:
             weight = weight.view(torch.int32)
         self.weight, self.bias, self.training = nn.Parameter(weight, requires_grad=False), bias, False
@@ -61,6 +62,10 @@ class CompactLinear(nn.Linear):
         else:
             out = F.linear(x, _widen(self.weight, self.scale, x.dtype))
         return out if self.bias is None else out + self.bias.to(out.dtype)
+
+
+def _is_nf4(scale: Tensor | None) -> bool:
+    return scale is not None and scale.ndim == 2
 
 
 def is_plain_on_cpu(layer: nn.Module) -> bool:
@@ -80,6 +85,8 @@ def _compacted(layer: Any, in_8_bits: bool) -> nn.Module:
     weight = layer.weight
     if hasattr(weight, "SCB"):  # bitsandbytes' int8, with each row's largest magnitude
         return CompactLinear(weight.data, layer.bias, (layer.state.SCB if weight.SCB is None else weight.SCB) / 127)
+    if (nf4 := words_and_largest(layer)) is not None:
+        return CompactLinear(nf4[0], layer.bias, nf4[1])
     if in_8_bits and type(layer) is nn.Linear:  # the output head, which bitsandbytes leaves because it may be tied
         # transformers would take an import statement to mean that the model needs bitsandbytes.
         numbers, largest, _ = import_module("bitsandbytes.functional").int8_vectorwise_quant(weight.half())
@@ -148,7 +155,11 @@ def _parts(rows: int, width: int) -> int:
 
 
 def _widen(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return weight.to(dtype) if scale is None else weight.view(torch.int8).to(dtype).mul_(scale.unsqueeze(1))
+    if scale is None:
+        return weight.to(dtype)
+    return (
+        unpacked(weight, scale, dtype) if _is_nf4(scale) else weight.view(torch.int8).to(dtype).mul_(scale.unsqueeze(1))
+    )
 
 
 def _widened_product(x: Tensor, weight: Tensor, scale: Tensor | None, any_layout: bool) -> Tensor:
@@ -170,12 +181,15 @@ def _looped_product(x: Tensor, weight: Tensor, scale: Tensor | None = None) -> T
     tokens = flat.shape[0]
     group = 1 if tokens == 1 else TOKENS_A_LOOP
     flat = flat[torch.arange((tokens + group - 1) // group * group, device=x.device).clamp(max=tokens - 1)]
+    streams = math.gcd(len(weight), STREAMS) if group == 1 and weight.is_cpu and not _is_nf4(scale) else 1
     lanes, inputs, offset = [weight.float()], flat[:, None], None
-    if weight.dtype == torch.int32:
+    if scale is not None and _is_nf4(scale):
+        values, laid_out = in_nibble_lanes(weight, scale, flat)
+        lanes, inputs, scale = [values], laid_out[:, None], None
+    elif weight.dtype == torch.int32:
         lanes, inputs, offset = _in_byte_lanes(weight, flat)
-    streams = math.gcd(len(weight), STREAMS) if group == 1 and weight.is_cpu else 1
     sums = [
-        reduce(torch.add, (lane[:, None] * token[:, i] for i, lane in enumerate(part))).sum(-1)
+        reduce(torch.add, (lane[:, None] * token[:, i] for i, lane in enumerate(part))).sum([*range(2, inputs.ndim)])
         for token in in_memory(inputs).unflatten(0, (-1, group)).unbind(1)
         for part in zip(*(lane.chunk(streams) for lane in lanes), strict=True)
     ]

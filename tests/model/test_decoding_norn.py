@@ -5,12 +5,13 @@ import copy
 import pytest
 import tiny
 import torch
+from bitsandbytes.nn import Linear4bit
 from peft import LoraConfig, get_peft_model
 from transformers import BitsAndBytesConfig
 
 from norn import NornCache, NornForCausalLM, decoding_norn, decoding_programs, kernels_norn
 from norn.decoding_recipes import block_recipe, head_recipe
-from norn.linear_norn import CompactLinear, _looped_product
+from norn.linear_norn import CompactLinear, _looped_product, make_compact
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NEW = {"max_new_tokens": 24, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
@@ -162,6 +163,30 @@ def test_the_compiled_product_of_int8_weights(tokens, rows, width):
     x, layer = torch.randn(tokens, 1, width), CompactLinear(weight, None, scale)
     for actual in (_looped_product(x, layer.weight, scale), layer(x)):
         assert tiny.relative_error(actual, x @ weight.float().T * scale) < 1e-5
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 20])
+@pytest.mark.parametrize("nested", [False, True])
+@torch.no_grad()
+def test_the_compiled_product_of_nf4_weights_is_that_of_bitsandbytes(tokens, nested):
+    torch.manual_seed(0)
+    theirs = Linear4bit(192, 10, quant_type="nf4", compress_statistics=nested).to("cpu")
+    theirs.support_avx512bf16_for_cpu = False
+    make_compact(holder := torch.nn.Sequential(theirs))
+    x, ours = torch.randn(tokens, 1, 192), holder[0]
+    for actual in (_looped_product(x, ours.weight, ours.scale) + ours.bias, ours(x)):
+        assert tiny.relative_error(actual, theirs(x)) < 1e-5
+
+
+@pytest.mark.usefixtures("nothing_ready")
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU has bitsandbytes' own kernel")
+def test_nf4_blocks_can_be_compiled_and_give_the_same_reply(tiny_folder):
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    eager, fast = (
+        NornForCausalLM.from_pretrained(tiny_folder, device_map="cpu", quantization_config=config) for _ in range(2)
+    )
+    assert_same_replies(fast.enable_fast_decoding(), eager, tiny.ids(20))
+    assert fast.model.fast_decoder._weights[fast.model.layers[0]].kind
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
