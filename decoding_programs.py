@@ -161,7 +161,10 @@ def _load(path: Path, device: torch.device) -> Program:
     except RuntimeError:
         path.unlink(missing_ok=True)  # so that the next run builds it again
         raise
-    return loader.boxed_run
+    if on_gpu:
+        return loader.boxed_run
+    # A result that was computed on the stack is returned in a buffer that the next call overwrites.
+    return lambda inputs: [result.clone() for result in loader.boxed_run(inputs)]
 
 
 def build_waiting_jobs(folder: str) -> None:

@@ -105,6 +105,13 @@ def test_a_build_that_fails_gives_one_warning_for_each_program_and_the_same_repl
     assert len(caught) <= 2
 
 
+def test_a_programs_results_outlast_its_next_call(tmp_path):
+    decoding_programs.build(head_recipe(torch.nn.Linear(8, 16, bias=False), 1, torch.float32), tmp_path / "a.pt2")
+    program, weight = decoding_programs._load(tmp_path / "a.pt2", torch.device("cpu")), torch.randn(16, 8)
+    inputs = torch.randn(2, 1, 8)
+    torch.testing.assert_close(torch.stack([program([x, weight])[0] for x in inputs]), inputs @ weight.T)
+
+
 def test_a_program_that_disagrees_with_its_function_is_not_kept(monkeypatch, tmp_path):
     monkeypatch.setattr(torch._inductor, "aoti_compile_and_package", lambda *_, **__: None)
     monkeypatch.setattr(decoding_programs, "_load", lambda *_: lambda inputs: [inputs[0] @ inputs[1].float().T * 1.01])
