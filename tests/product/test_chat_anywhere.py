@@ -228,6 +228,7 @@ def test_ctrl_c_stops_the_servers_reply_and_nothing_heavy_is_imported(served, mo
             seen.extend(os.read(ours, 1))
 
     command = [sys.executable, "-X", "importtime", "-m", "norn.scripts.cli", "chat", served.url, "--file", "docs"]
+    command += ["--max-tokens", "30000"]  # so that the reply cannot end before the signal, however busy the machine
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as process:
         os.close(theirs)
         try:
