@@ -1,15 +1,18 @@
+from functools import partial
 from pathlib import Path
 
 import pytest
 import tiny
+from huggingface_hub import cached_assets_path
 
 
 @pytest.fixture(scope="session", autouse=True)
-def donors_noted_apart(tmp_path_factory):
-    """Not in the cache of whoever runs the tests."""
+def assets_kept_apart(tmp_path_factory):
+    """Noted donors and compiled programs stay out of the cache of whoever runs the tests."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_ASSETS_CACHE", folder := str(tmp_path_factory.mktemp("assets")))
         patch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", folder)
+        patch.setattr("norn.decoding_programs.cached_assets_path", partial(cached_assets_path, assets_dir=folder))
         patch.setenv("NORN_COMPILE", "0")  # the tests of compiling turn it on
         yield
 

@@ -96,7 +96,6 @@ def test_without_a_compiler_it_is_eager_and_the_weights_stay_as_they_are(monkeyp
 
 
 def test_a_build_that_fails_gives_one_warning_for_each_program_and_the_same_reply(monkeypatch, tmp_path):
-    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path))
     monkeypatch.setattr(decoding_programs, "cached_assets_path", lambda *_: tmp_path)
     monkeypatch.setattr(decoding_programs, "WORKER", "raise SystemExit(3)")
     eager, fast = eager_and_fast(wait=True)
